@@ -118,8 +118,100 @@ double common_tree_costs::estimate(int32_t n_seqs, int32_t n_nodes) const {
     return guess < 0.0 ? -1.0 : std::min(guess, own);
 }
 
+std::vector<size_t> common_tree_choose_sizes(const std::vector<common_tree_claim> & claims,
+                                             const common_tree_costs &              costs,
+                                             double                                 t_draft_us,
+                                             bool                                   ragged,
+                                             int32_t                                n_usual) {
+    const int32_t n_seqs = claims.size();
+
+    std::vector<size_t> sizes;  // per tree
+    std::vector<size_t> best;
+
+    int32_t n_nodes  = 0;
+    double  n_tokens = 0.0;  // a node's probability is the chance that it yields a token
+    for (const common_tree_claim & c : claims) {
+        sizes.push_back(c.is_auto ? 1 : c.tree->nodes.size());
+        for (size_t i = 0; i < sizes.back(); ++i) {
+            n_tokens += c.tree->nodes[i].prob;
+        }
+        n_nodes = ragged ? n_nodes + sizes.back() : std::max<int32_t>(n_nodes, n_seqs * sizes.back());
+    }
+
+    const auto take = [&](size_t i) {
+        n_tokens += claims[i].tree->nodes[sizes[i]++].prob;
+    };
+    const auto next_prob = [&](size_t i) {
+        return sizes[i] < claims[i].tree->nodes.size() ? claims[i].tree->nodes[sizes[i]].prob : -1.0;
+    };
+
+    // Where trees can differ in size, each node goes to the sequence that gains the most from it.
+    const auto add_nodes = [&]() {
+        size_t pick = 0;
+        for (size_t i = 1; i < claims.size(); ++i) {
+            pick = next_prob(i) > next_prob(pick) ? i : pick;
+        }
+        if (next_prob(pick) < 0.0) {
+            return false;
+        }
+
+        const size_t n_before = n_nodes / n_seqs;
+        for (size_t i = 0; i < claims.size(); ++i) {
+            while (next_prob(i) >= 0.0 && !ragged && sizes[i] <= n_before) {
+                take(i);
+            }
+        }
+        if (ragged) {
+            take(pick);
+        }
+        n_nodes = ragged ? n_nodes + 1 : n_seqs * *std::max_element(sizes.begin(), sizes.end());
+        return true;
+    };
+
+    const int32_t n_unit  = ragged ? 1 : n_seqs;
+    const int32_t n_known = costs.largest_known(n_seqs);
+
+    // Trees that end short of their budget, as a branch does at the end of a request, have ever new sizes. Each costs a graph.
+    const bool all_full =
+        std::all_of(claims.begin(), claims.end(), [](const auto & c) { return c.is_full || !c.is_auto; });
+
+    double best_rate = 0.0;
+
+    const auto consider = [&]() {
+        const double t_round_us = t_draft_us + costs.estimate(n_seqs, n_nodes);
+
+        // a size that is only guessed has to promise more, for its trial costs a few slow passes
+        const double rate = n_tokens / t_round_us * (costs.is_known(n_seqs, n_nodes) ? 1.0 : 0.97);
+        if (n_known == 0 || rate > best_rate) {
+            best      = sizes;
+            best_rate = rate;
+        }
+    };
+
+    // up to the first size beyond the measured ones
+    consider();
+    for (const int32_t size : common_tree_costs::sizes()) {
+        if (n_known > 0 ? n_nodes > n_known : n_nodes >= n_usual * n_unit) {
+            break;
+        }
+
+        const int32_t n_before = n_nodes;
+        while (n_nodes < size * n_unit && add_nodes()) {
+        }
+        if (n_nodes > n_before && (n_nodes >= size * n_unit || all_full)) {
+            consider();
+        }
+    }
+
+    return best;
+}
+
+double common_tree_gate::draft_cost_us() const {
+    return *std::min_element(t_drafts.begin(), t_drafts.end());
+}
+
 bool common_tree_gate::should_draft(double t_plain_us) {
-    const double t_draft_us = *std::min_element(t_drafts.begin(), t_drafts.end());
+    const double t_draft_us = draft_cost_us();
 
     if (n_rounds < (int64_t) t_drafts.size() || t_plain_us < 0.0 || n_tokens * t_plain_us > t_pass_us + t_draft_us) {
         n_wait = n_pause = 0;

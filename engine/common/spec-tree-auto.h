@@ -1,6 +1,6 @@
 #pragma once
 
-// What the automatic budget learns: what a draft's probability is worth, what a pass costs, and whether drafting pays.
+// The automatic budget: what a draft's probability is worth, what a pass costs, which size to run, and whether drafting pays.
 
 #include "spec-tree-build.h"
 
@@ -60,6 +60,22 @@ class common_tree_costs {
     int64_t round = 0;
 };
 
+// One sequence's claim on the nodes of a pass.
+struct common_tree_claim {
+    const common_tree * tree;     // its likeliest nodes first
+    bool                is_auto;  // otherwise it stays whole
+    bool                is_full;  // it has all the nodes that its budget allows
+};
+
+// The nodes to keep of each tree, for the round with the most expected tokens per second, its draft included.
+// A pass that is not ragged pads its trees to the largest. While no cost is known, a pass has n_usual nodes: in all if it
+// is ragged, and otherwise per tree.
+std::vector<size_t> common_tree_choose_sizes(const std::vector<common_tree_claim> & claims,
+                                             const common_tree_costs &              costs,
+                                             double                                 t_draft_us,
+                                             bool                                   ragged,
+                                             int32_t                                n_usual);
+
 // Stops the draft while it loses time against plain decoding, and probes ever more rarely.
 class common_tree_gate {
   public:
@@ -68,6 +84,9 @@ class common_tree_gate {
 
     // a round that ran the draft: its expected tokens per sequence and the cost of its pass
     void learn(double n_tokens, double t_pass_us, double t_draft_us);
+
+    // the least of the latest few; 0 until there are that many
+    double draft_cost_us() const;
 
     // false far from the next probe, when the draft need not even be shown the new tokens
     bool needs_features() const { return n_wait < N_WARM; }

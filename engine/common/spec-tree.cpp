@@ -289,85 +289,17 @@ void common_tree_engine::grow() {
     }
 }
 
-// Cuts the automatic trees to the size of pass that gives the most expected tokens per second.
 void common_tree_engine::choose_size() {
-    const int32_t n_seqs = walks.size();
-
-    std::vector<size_t> sizes;  // per tree
-    std::vector<size_t> best;
-
-    int32_t n_nodes  = 0;
-    double  n_tokens = 0.0;  // a node's probability is the chance that it yields a token
+    std::vector<common_tree_claim> claims;
     for (const walk & w : walks) {
-        sizes.push_back(w.is_auto ? 1 : w.tree.nodes.size());
-        for (size_t i = 0; i < sizes.back(); ++i) {
-            n_tokens += w.tree.nodes[i].prob;
-        }
-        n_nodes = ragged ? n_nodes + sizes.back() : std::max<int32_t>(n_nodes, n_seqs * sizes.back());
+        claims.push_back({ &w.tree, w.is_auto, (int32_t) w.tree.nodes.size() > budget_of(w.request) });
     }
 
-    const auto take = [&](size_t i) {
-        n_tokens += walks[i].tree.nodes[sizes[i]++].prob;
-    };
-    const auto next_prob = [&](size_t i) {
-        return sizes[i] < walks[i].tree.nodes.size() ? walks[i].tree.nodes[sizes[i]].prob : -1.0;
-    };
-
-    // Where trees can differ in size, each node goes to the sequence that gains the most from it.
-    const auto add_nodes = [&]() {
-        size_t pick = 0;
-        for (size_t i = 1; i < walks.size(); ++i) {
-            pick = next_prob(i) > next_prob(pick) ? i : pick;
-        }
-        if (next_prob(pick) < 0.0) {
-            return false;
-        }
-
-        const size_t n_before = n_nodes / n_seqs;
-        for (size_t i = 0; i < walks.size(); ++i) {
-            while (next_prob(i) >= 0.0 && !ragged && sizes[i] <= n_before) {
-                take(i);
-            }
-        }
-        if (ragged) {
-            take(pick);
-        }
-        n_nodes = ragged ? n_nodes + 1 : n_seqs * *std::max_element(sizes.begin(), sizes.end());
-        return true;
-    };
-
-    const int32_t n_unit  = ragged ? 1 : n_seqs;
-    const int32_t n_usual = n_unit * (on_gpu ? N_NODES_USUAL_GPU : N_NODES_USUAL_CPU);
-    const int32_t n_known = costs.largest_known(n_seqs);
-
-    double best_rate = 0.0;
-
-    const auto consider = [&]() {
-        // a size that is only guessed has to promise more, for its trial costs a few slow passes
-        const double rate = n_tokens / costs.estimate(n_seqs, n_nodes) * (costs.is_known(n_seqs, n_nodes) ? 1.0 : 0.97);
-        if (n_known == 0 || rate > best_rate) {
-            best      = sizes;
-            best_rate = rate;
-        }
-    };
-
-    // up to the first size beyond the measured ones
-    consider();
-    for (const int32_t size : common_tree_costs::sizes()) {
-        if (n_known > 0 ? n_nodes > n_known : n_nodes >= n_usual) {
-            break;
-        }
-
-        const int32_t n_before = n_nodes;
-        while (n_nodes < size * n_unit && add_nodes()) {
-        }
-        if (n_nodes > n_before) {
-            consider();
-        }
-    }
+    const auto sizes = common_tree_choose_sizes(claims, costs, t_draft_us > 0 ? gate.draft_cost_us() : 0.0, ragged,
+                                                on_gpu ? N_NODES_USUAL_GPU : N_NODES_USUAL_CPU);
 
     for (size_t i = 0; i < walks.size(); ++i) {
-        walks[i].tree.nodes.resize(best[i]);
+        walks[i].tree.nodes.resize(sizes[i]);
     }
 }
 
@@ -516,13 +448,13 @@ void common_tree_engine::learn(int64_t t_commit_us) {
         }
     }
 
-    const double t_pass_us = t_verify_us + t_commit_us;
+    costs.learn(walks.size(), batch.size(), t_verify_us + t_commit_us);
 
-    costs.learn(walks.size(), batch.size(), t_pass_us);
+    // The first passes build graphs. Judged by them, a useful draft would be stopped as soon as it starts.
+    const double t_usual_us = costs.estimate(walks.size(), batch.size());
 
-    if (t_draft_us > 0 && std::all_of(walks.begin(), walks.end(), [](const walk & w) { return w.is_auto; })) {
-        const double t_usual_us = costs.estimate(walks.size(), batch.size());
-
-        gate.learn(n_expected / walks.size(), t_usual_us > 0.0 ? t_usual_us : t_pass_us, t_draft_us);
+    if (t_draft_us > 0 && t_usual_us > 0.0 &&
+        std::all_of(walks.begin(), walks.end(), [](const walk & w) { return w.is_auto; })) {
+        gate.learn(n_expected / walks.size(), t_usual_us, t_draft_us);
     }
 }

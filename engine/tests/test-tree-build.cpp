@@ -1,4 +1,4 @@
-// The parts of the tree engine that need no model: the builder, the lookup and what the automatic budget learns.
+// The parts of the tree engine that need no model: the builder, the lookup and the automatic budget.
 
 #include "spec-tree-auto.h"
 #include "spec-tree-build.h"
@@ -197,12 +197,86 @@ static void test_auto(testing & t) {
     });
 }
 
+// a chain in which each node is `rate` times as likely as its parent
+static common_tree fading_chain(int32_t n_nodes, double rate) {
+    common_tree tree;
+    for (int32_t i = 0; i < n_nodes; ++i) {
+        tree.nodes.push_back({ 0, i - 1, i, std::pow(rate, i) });
+    }
+    return tree;
+}
+
+// every listed size measured, at 100 us a pass and t_node_us a node
+static common_tree_costs linear_costs(int32_t n_seqs, int32_t n_unit, double t_node_us) {
+    common_tree_costs costs;
+    for (int i = 0; i < 3; ++i) {
+        for (const int32_t size : common_tree_costs::sizes()) {
+            costs.learn(n_seqs, size * n_unit, 100.0 + t_node_us * size * n_unit);
+        }
+    }
+    return costs;
+}
+
+static void test_sizes(testing & t) {
+    using sizes = std::vector<size_t>;
+
+    t.test("the listed size with the best rate wins", [](testing & t) {
+        std::mt19937 rng(3);
+
+        for (int trial = 0; trial < 200; ++trial) {
+            const double t_draft_us = trial % 2 * 80.0;
+            const double t_node_us  = std::uniform_real_distribution(0.1, 30.0)(rng);
+            const auto   tree       = fading_chain(1 + rng() % 64, std::uniform_real_distribution(0.05, 0.99)(rng));
+
+            size_t best      = 0;
+            double best_rate = 0.0;
+            double n_tokens  = 0.0;
+            for (size_t n = 1; n <= tree.nodes.size(); ++n) {
+                n_tokens += tree.nodes[n - 1].prob;
+
+                const auto & listed = common_tree_costs::sizes();
+                const double rate   = n_tokens / (t_draft_us + 100.0 + t_node_us * n);
+                if (std::count(listed.begin(), listed.end(), n) && rate > best_rate) {
+                    best      = n;
+                    best_rate = rate;
+                }
+            }
+            t.assert_equal(best, common_tree_choose_sizes({ { &tree, true, false } }, linear_costs(1, 1, t_node_us),
+                                                          t_draft_us, true, 24)[0]);
+        }
+    });
+
+    t.test("only a budget makes a size that is not listed", [](testing & t) {
+        const auto tree  = fading_chain(14, 0.99);
+        const auto costs = linear_costs(1, 1, 0.1);
+
+        t.assert_true(common_tree_choose_sizes({ { &tree, true, false } }, costs, 0.0, true, 24) == sizes{ 8 });
+        t.assert_true(common_tree_choose_sizes({ { &tree, true, true } }, costs, 0.0, true, 24) == sizes{ 14 });
+        t.assert_true(common_tree_choose_sizes({ { &tree, false, false } }, costs, 0.0, true, 24) == sizes{ 14 });
+    });
+
+    t.test("sequences share the nodes by their value", [](testing & t) {
+        const auto good = fading_chain(64, 0.9);
+        const auto poor = fading_chain(64, 0.3);
+
+        const std::vector<common_tree_claim> claims = { { &good, true, true }, { &poor, true, true } };
+
+        t.assert_true("nothing measured", common_tree_choose_sizes(claims, {}, 0.0, true, 24) == sizes{ 22, 2 });
+        t.assert_true("padded", common_tree_choose_sizes(claims, {}, 0.0, false, 24) == sizes{ 24, 24 });
+        t.assert_true("cheap nodes",
+                      common_tree_choose_sizes(claims, linear_costs(2, 1, 0.5), 0.0, true, 24) == sizes{ 29, 3 });
+        t.assert_true("dear nodes",
+                      common_tree_choose_sizes(claims, linear_costs(2, 2, 1000.0), 0.0, false, 24) == sizes{ 1, 1 });
+    });
+}
+
 int main() {
     testing t;
 
     t.test("builder", test_builder);
     t.test("lookup", test_lookup);
     t.test("auto", test_auto);
+    t.test("sizes", test_sizes);
 
     return t.summary();
 }
