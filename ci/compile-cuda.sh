@@ -11,6 +11,11 @@ mkdir -p "$out"
 flags=(-std=c++17 -O3 -DNDEBUG -use_fast_math -extended-lambda -DGGML_CUDA_USE_GRAPHS
        -gencode arch=compute_86,code=sm_86 -gencode arch=compute_90,code=sm_90 "-I$ggml/include" "-I$ggml/src")
 
+# What a build with LLAMA_FATAL_WARNINGS refuses. As there, the toolkit's own headers are exempt.
+flags+=(-Werror all-warnings -isystem "$(dirname "$(realpath "$nvcc")")/../include"
+        -Xcompiler -Werror,-Wall,-Wextra,-Wmissing-declarations,-Wmissing-noreturn,-Wcast-qual,-Wextra-semi
+        -Xcompiler -Wno-unused-function,-Wno-array-bounds)
+
 # ggml's common header includes cuBLAS's, which a minimal toolkit lacks.
 echo '#include <cublas_v2.h>' >"$out/probe.cu"
 if ! "$nvcc" -E "$out/probe.cu" >/dev/null 2>&1; then

@@ -150,7 +150,7 @@ template <bool TRANSPOSE> __device__ void load_fragments(uint32_t (&b)[4], const
     }
 }
 
-__device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+static __device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
         "%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
@@ -158,22 +158,22 @@ __device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t
 }
 
 // F16 sums, as in the other kernels: half the registers, and twice the rate on GeForce cards
-__device__ void mma(uint32_t (&c)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+static __device__ void mma(uint32_t (&c)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
         : "+r"(c[0]), "+r"(c[1])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-__device__ uint32_t pack(float a, float b) {
+static __device__ uint32_t pack(float a, float b) {
     const half2 h = __floats2half2_rn(a, b);
     return *(const uint32_t *) &h;
 }
 
-__device__ void prefetch_l1(const void * p) {
+static __device__ void prefetch_l1(const void * p) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(p));
 }
 
-__device__ void wait_for_older_copies() {
+static __device__ void wait_for_older_copies() {
     asm volatile("cp.async.wait_group 1;" ::: "memory");
     __syncthreads();
 }
@@ -401,15 +401,15 @@ template <int D> auto launcher(ggml_type k, ggml_type v) {
                      (v == Q4 ? launch<D, Q8, Q4> : launch<D, Q8, Q8>);
 }
 
-cache_view view_of(const ggml_tensor * t) {
+static cache_view view_of(const ggml_tensor * t) {
     return { (const char *) t->data, (int64_t) t->nb[1], (int64_t) t->nb[2], (int64_t) t->nb[3] };
 }
 
-bool is_aligned(const ggml_tensor * t, size_t n_bytes) {
+static bool is_aligned(const ggml_tensor * t, size_t n_bytes) {
     return (t->view_offs | t->nb[1] | t->nb[2] | t->nb[3]) % n_bytes == 0;
 }
 
-float param(const ggml_tensor * dst, int i) {
+static float param(const ggml_tensor * dst, int i) {
     float value;
     memcpy(&value, dst->op_params + i, sizeof(value));
     return value;

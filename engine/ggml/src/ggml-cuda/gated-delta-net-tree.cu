@@ -51,7 +51,7 @@ struct tree_args {
     }
 };
 
-__device__ int key_head(const ggml_gdn_tree_params & p, int h) {
+static __device__ int key_head(const ggml_gdn_tree_params & p, int h) {
     return p.interleaved ? h / (p.H_v / p.H_k) : h % p.H_k;
 }
 
@@ -132,18 +132,18 @@ template <int S> __global__ void __launch_bounds__(THREADS) gdn_tree_prologue(co
     }
 }
 
-__device__ float dot(const float4 a, const float4 b) {
+static __device__ float dot(const float4 a, const float4 b) {
     return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
 }
 
 // To XOR the index of a group of four floats with, so that two neighbouring rows of keys use different banks.
-__device__ int swizzle(int row) {
+static __device__ int swizzle(int row) {
     return row % 2 * 4;
 }
 
 #    ifdef AMPERE_MMA_AVAILABLE
 // TF32 reads the first 10 bits of a mantissa. Two more products with what it leaves come close to F32.
-__device__ void mma_f32(float (&c)[4], const float4 a, const float b0, const float b1) {
+static __device__ void mma_f32(float (&c)[4], const float4 a, const float b0, const float b1) {
     const auto rest = [](float x) {
         return x - __uint_as_float(__float_as_uint(x) & 0xFFFFE000);
     };
@@ -488,7 +488,7 @@ __global__ void __launch_bounds__(THREADS) gdn_tree_commit(const ggml_gdn_tree_p
     s.store(column(path.row_dst));
 }
 
-ggml_gdn_tree_params get_params(const ggml_tensor * op) {
+static ggml_gdn_tree_params get_params(const ggml_tensor * op) {
     ggml_gdn_tree_params p;
     memcpy(&p, op->op_params, sizeof(p));
     return p;

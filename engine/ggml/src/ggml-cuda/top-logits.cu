@@ -13,19 +13,19 @@ constexpr int GROUPS  = 2 * GGML_TOP_LOGITS_MAX;
 constexpr int BATCH   = 16;  // loads in flight per thread: one SM reads the whole row, so latency is the limit
 
 // Larger for a better entry, never equal for two entries, and never 0.
-__device__ uint64_t make_key(float x, int index) {
+static __device__ uint64_t make_key(float x, int index) {
     const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0f);  // NaN is -inf, and -0 is 0
 
     return (uint64_t) (bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~(uint32_t) index;
 }
 
-__device__ float key_value(uint64_t key) {
+static __device__ float key_value(uint64_t key) {
     const uint32_t bits = key >> 32;
 
     return __uint_as_float(bits >> 31 ? bits & 0x7fffffffu : ~bits);
 }
 
-__device__ int count_above(const uint64_t * keys, int n, uint64_t key) {
+static __device__ int count_above(const uint64_t * keys, int n, uint64_t key) {
     int count = 0;
 #    pragma unroll 8
     for (int i = 0; i < n; ++i) {
