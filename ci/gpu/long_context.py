@@ -24,6 +24,8 @@ from llama_cpp.dflash.bench.server import Server, running
 from llama_cpp.dflash.programs import program_path
 
 N_PREDICT = 256
+N_START = 128
+MIN_STEP = 5 * N_PREDICT  # room for the three timed answers at one depth, and then for a prefill that counts
 
 
 class Text:
@@ -73,6 +75,8 @@ def main() -> None:
     parser.add_argument("--depths", type=comma_list(positive_int), default="13312,32768,126976")
     parser.add_argument("--no-fill", action="store_true", help="stop at the last depth")
     args = parser.parse_args()
+    if any(b - a < MIN_STEP for a, b in zip([N_START, *args.depths], [*args.depths, args.ctx_size])):
+        parser.error(f"--depths must rise from {N_START} to --ctx-size in steps of at least {MIN_STEP} tokens")
 
     target, draft = shapes.ensure_models(args.shape, args.models_dir)
     common = [
@@ -95,7 +99,7 @@ def main() -> None:
     if args.baseline:
         with watched("baseline, no draft", args.baseline, common) as server:
             text = Text(server)
-            text.extend(128, 8)
+            text.extend(N_START, 8)
             for depth in args.depths:
                 text.extend(depth, 1)
                 print(f"baseline at {depth}: prefill {1e3 * text.n_read / text.read_ms:.0f} tok/s")
@@ -104,8 +108,8 @@ def main() -> None:
         trees = [*common, "--spec-tree-budget", 23, "--spec-synth-len", 7.67, "--slot-save-path", slots]
         with watched("Q8_0 draft", program_path("llama-server"), [*trees, "-md", draft]) as server:
             text = Text(server)
-            text.extend(128, 8)
-            print(f"trees at 128: round {text.round_ms():.2f} ms")
+            text.extend(N_START, 8)
+            print(f"trees at {N_START}: round {text.round_ms():.2f} ms")
             for depth in args.depths:
                 text.extend(depth, 1)
                 rate = 1e3 * text.n_read / text.read_ms
