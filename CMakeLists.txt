@@ -9,7 +9,7 @@ option(DFLASH_QUICK_BUILD "Optimise fully only ggml, where the time goes; for GC
 # Work trees
 
 find_package(Python 3.9 REQUIRED COMPONENTS Interpreter)
-set(make_trees "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/ci/worktree.py" make)
+set(make_trees "${Python_EXECUTABLE}" -m tools.worktree make)
 if (DFLASH_SDIST)
     list(APPEND make_trees --sdist "${DFLASH_SDIST}")
 endif()

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 out=$PWD/build/series
 rm -rf "$out"
-ci/worktree.py series "$out/patches" llama.cpp
+python3 -m tools.worktree series "$out/patches" llama.cpp
 pin=$(sed -n 's/^base-commit: //p' "$out"/patches/llama.cpp/0001-*)
 
 git init --quiet "$out/tree"

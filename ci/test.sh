@@ -14,7 +14,7 @@ step "The demo"
 ci/demo.sh
 
 step "Patches"
-python ci/worktree.py check
+python -m tools.worktree check
 
 step "Style and types"
 ci/lint.sh

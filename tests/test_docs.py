@@ -60,7 +60,7 @@ def folder(tmp_path):
 
 def add_checkout(folder, page):
     """What the pages for developers work on. Whatever they write to is a copy."""
-    for name in ("ci", "engine", "examples", "patches", "python", "tests", "training"):
+    for name in ("ci", "engine", "examples", "patches", "python", "tests", "tools", "training"):
         shutil.copytree(ROOT / name, folder / name)
     shutil.copy(ROOT / "pyproject.toml", folder)
     run(["git", "init", "--quiet"], folder)

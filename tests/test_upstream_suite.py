@@ -32,7 +32,7 @@ def llama_cpp_hybrid_model_path():
 
 def upstream_tests():
     paths = sorted((llamas.WORK / "llama-cpp-python" / "tests").glob("test_*.py"))
-    assert paths, "run `python ci/worktree.py make` first"
+    assert paths, "run `python -m tools.worktree make` first"
     for path in paths:
         spec = importlib.util.spec_from_file_location("upstream_" + path.stem, path)
         module = importlib.util.module_from_spec(spec)

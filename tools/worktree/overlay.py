@@ -8,9 +8,10 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from gitrepo import Repo, WorktreeError
+from tools.worktree.gitrepo import Repo, WorktreeError
 
-_HEADING = "# Links to the project's own files, written by ci/worktree.py"
+# Work trees store this line and are read by it. Whatever follows it on the line is ignored.
+_HEADING = "# Links to the project's own files"
 
 
 def own_files(root: Path, folders: Mapping[str, str]) -> dict[str, Path]:

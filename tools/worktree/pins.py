@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from gitrepo import Repo, WorktreeError
+from tools.worktree.gitrepo import Repo, WorktreeError
 
 SDIST_VERSION = "0.3.38"
 SDIST_STEM = f"llama_cpp_python-{SDIST_VERSION}"

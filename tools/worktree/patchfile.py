@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gitrepo import Repo, WorktreeError, decode, encode
+from tools.worktree.gitrepo import Repo, WorktreeError, decode, encode
 
 _ADDS = re.compile(r"^Adds:[ \t]*(\S.*?)[ \t]*$\n?", re.MULTILINE)
 _MAIL = re.compile(
