@@ -1,4 +1,4 @@
-"""The demo pair in other forms, rebuilt on first use from the Q8_0 files that the package ships."""
+"""The demo models in other forms, rebuilt on first use from the Q8_0 files that the package ships."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from dflash.model import DFlashDraftModel
     from transformers import Qwen3_5ForCausalLM
 
+    from training.mtp import MTPHead
+
 MODELS = Path(__file__).resolve().parents[1] / "python" / "llama_cpp" / "dflash" / "models"
 TARGET, DRAFT, PROMPTS = MODELS / "demo-target.gguf", MODELS / "demo-draft.gguf", MODELS / "demo-prompts.jsonl"
+MTP = MODELS / "demo-mtp.gguf"
 
 
 def prompts() -> list[str]:
@@ -34,11 +37,33 @@ def draft_f32() -> Path:
 
 
 @cache
+def mtp_f32() -> Path:
+    return GGUFFile.load(MTP).dequantized().save(models_folder() / "demo-mtp-f32.gguf")
+
+
+@cache
+def target_with_mtp_f32() -> Path:
+    """The head inside the target's file, as published Qwen3.5 files have it."""
+    target, head = GGUFFile.load(target_f32()), GGUFFile.load(mtp_f32())
+    target.keys |= {key: value for key, value in head.keys.items() if key.startswith(f"{head.architecture}.")}
+    target.tensors |= {name: tensor for name, tensor in head.tensors.items() if name.startswith("blk.")}
+    return target.save(models_folder() / "demo-target-with-mtp-f32.gguf")
+
+
+@cache
 def reference_pair() -> tuple[Qwen3_5ForCausalLM, DFlashDraftModel]:
     """The same weights in transformers' and the dflash package's classes. Needs torch."""
     from training.restore import restore_pair
 
     return restore_pair(TARGET, DRAFT)
+
+
+@cache
+def reference_head() -> MTPHead:
+    """The MTP head in PyTorch, for the target of `reference_pair`."""
+    from training.restore import restore_head
+
+    return restore_head(reference_pair()[0], MTP)
 
 
 @cache

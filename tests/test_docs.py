@@ -33,7 +33,7 @@ SMALLER = {
     "llama-dflash bench": "llama-dflash bench -n 8 --repeats 1 --server-args='-t 1 -tb 1'",
     "training.corpus": "training.corpus --library library",
     "training.train": "training.train --shrink 4096 --new-tokens 32"
-    " --target-seconds 1 --writing-seconds 1 --draft-seconds 1",
+    " --target-seconds 1 --writing-seconds 1 --draft-seconds 1 --mtp-seconds 1",
 }
 # ci/test.sh is what runs this file, and it runs ci/demo.sh first.
 RUN_BY_CI = ("ci/demo.sh", "ci/test.sh")

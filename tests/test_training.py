@@ -1,9 +1,10 @@
-"""The demo pair's quality, and the parts of its training that could go wrong unnoticed."""
+"""The demo models' quality, and the parts of their training that could go wrong unnoticed."""
 
 import itertools
 
 import demo_models
 import pytest
+from gguf_edit import GGUFFile
 
 from training import evaluate
 
@@ -53,3 +54,41 @@ def test_training_pass_equals_drafting_one_block_at_a_time():
             target_hidden=model.extract_context_feature(states, draft.target_layer_ids)[:, :anchor],
         )
         torch.testing.assert_close(logits, target.lm_head(hidden[0, 1:]), atol=1e-3, rtol=0)
+
+
+def test_unrolled_head_equals_drafting_one_token_at_a_time():
+    torch = pytest.importorskip("torch")
+    from training.mtp import KeysAndValues, unroll
+
+    target, head = demo_models.reference_pair()[0], demo_models.reference_head()
+    tokens, positions, first = torch.arange(300, 324)[None], torch.arange(24), 8
+    together, _ = unroll(head, target, tokens, first, 4)
+    before = torch.nn.functional.pad(target.model(tokens).last_hidden_state, (0, 0, 1, 0))
+    for anchor in (first, 13, 20):
+        cache, span = KeysAndValues(), slice(anchor + 1)
+        state = before[:, span]
+        for logits in together[0, anchor - first]:
+            state = head(target, tokens[:, span], state, positions[span], cache)[:, -1:]
+            torch.testing.assert_close(logits, target.lm_head(state[0, 0]), atol=1e-3, rtol=0)
+            span = slice(span.stop, span.stop + 1)
+
+
+def test_the_head_is_right_at_depth():
+    torch = pytest.importorskip("torch")
+    from training.acceptance import head_runs
+    from training.target import continue_prompts
+
+    target, vocabulary = demo_models.reference_pair()[0], GGUFFile.load(demo_models.TARGET)["tokenizer.ggml.tokens"]
+    torch.manual_seed(0)
+    prompts = torch.full((8, 1), vocabulary.index("def"))
+    tokens = continue_prompts(target, prompts, torch.full((8,), 0.6), 56)
+    runs = head_runs(demo_models.reference_head(), target, tokens, 8)
+    for depth in range(4):
+        assert (runs > depth).sum() >= 0.5 * (runs >= depth).sum() > 0
+
+
+def test_the_heads_file_shares_the_targets_tensors():
+    target, head = GGUFFile.load(demo_models.TARGET), GGUFFile.load(demo_models.MTP)
+    assert target.tensors.keys() & head.tensors.keys() == {"token_embd.weight", "output_norm.weight"}
+    for name in ("token_embd.weight", "output_norm.weight"):
+        assert (head.values(name) == target.values(name)).all()

@@ -12,8 +12,10 @@ from dflash.model import DFlashDraftModel
 from transformers import Qwen3_5ForCausalLM
 
 from training.draft import BLOCK, Samples, draft_blocks
+from training.mtp import STEPS, MTPHead, unroll
 
 BUDGET = 23
+HEAD_CHAIN = 3
 
 Path = tuple[int, ...]  # for each depth, the token's rank in the draft's distribution
 
@@ -68,5 +70,36 @@ def report(draft: DFlashDraftModel, target: Qwen3_5ForCausalLM, samples: Samples
         print(
             f"temperature {temperature:.1f}, {len(rows):3} {'looping' if loops else 'other':7} outputs: "
             f"chain {chain:.2f}, tree of {BUDGET} {tree:.2f} tokens a round ({tree / chain - 1:+.0%})",
+            flush=True,
+        )
+
+
+def head_runs(head: MTPHead, target: Qwen3_5ForCausalLM, tokens: torch.Tensor, first: int) -> torch.Tensor:
+    """For each row and each anchor from `first` on, how many tokens of the head's chain the text agrees with."""
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
+        logits, _ = unroll(head, target, tokens[:, :-1], first, STEPS)
+    return (logits.argmax(-1) == tokens[:, first + 1 :].unfold(1, STEPS, 1)).cumprod(-1).sum(-1)
+
+
+def replay_chain(runs: list[int], length: int) -> tuple[int, int]:
+    """Return (tokens, rounds) for one text, with chains of at most `length`."""
+    position = rounds = 0
+    while position < len(runs):
+        position += 1 + min(runs[position], length)
+        rounds += 1
+    return position, rounds
+
+
+def report_head(head: MTPHead, target: Qwen3_5ForCausalLM, samples: Samples) -> None:
+    """Print a chain's tokens per round, and how often each depth is right when all before it were."""
+    runs = head_runs(head, target, samples.tokens, samples.tokens.shape[1] - samples.looping.shape[1]).cpu()
+    kinds = list(zip(samples.temperatures.tolist(), samples.looping.any(-1).tolist()))
+    for temperature, loops in sorted(set(kinds)):
+        rows = runs[torch.tensor([kind == (temperature, loops) for kind in kinds])]
+        tokens, rounds = map(sum, zip(*(replay_chain(row, HEAD_CHAIN) for row in rows.tolist())))
+        depths = " ".join(f"{(rows > depth).sum() / (rows >= depth).sum():.0%}" for depth in range(STEPS))
+        print(
+            f"temperature {temperature:.1f}, {len(rows):3} {'looping' if loops else 'other':7} outputs: "
+            f"MTP chain of {HEAD_CHAIN} {tokens / rounds:.2f} tokens a round; right by depth: {depths}",
             flush=True,
         )

@@ -1,11 +1,15 @@
-"""Write the trained pair as GGUF files, with the held-out prompts beside them."""
+"""Write the trained models as GGUF files, with the held-out prompts beside them."""
 
 from __future__ import annotations
 
 import argparse
 import shutil
+import tempfile
 from pathlib import Path
 
+from safetensors.torch import load_file
+
+from training.mtp import WEIGHTS_FILE, add_to_checkpoint
 from training.upstream_converter import convert
 
 
@@ -23,10 +27,17 @@ def main() -> None:
     def output(name: str) -> list[str | Path]:
         return ["--outtype", "q8_0", "--model-name", name, "--outfile", args.output / f"{name}.gguf"]
 
-    convert(
-        args.llama_cpp,
-        [[target, "--no-mtp", *output("demo-target")], [draft, "--target-model-dir", target, *output("demo-draft")]],
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        with_head = shutil.copytree(target, Path(scratch, "demo"))
+        add_to_checkpoint(with_head, load_file(args.checkpoints / "mtp" / WEIGHTS_FILE))
+        convert(
+            args.llama_cpp,
+            [
+                [target, "--no-mtp", *output("demo-target")],
+                [draft, "--target-model-dir", target, *output("demo-draft")],
+                [with_head, "--mtp", *output("demo-mtp")],
+            ],
+        )
     shutil.copyfile(args.corpus / "prompts.jsonl", args.output / "demo-prompts.jsonl")
 
 

@@ -1,16 +1,21 @@
-"""Load the demo pair's GGUF files back into PyTorch: the inverse of training.export, up to Q8_0's rounding."""
+"""Load the demo's GGUF files back into PyTorch: the inverse of training.export, up to Q8_0's rounding.
+
+As a program, it writes the target's and the draft's checkpoints, to which training.train then adds only an MTP head.
+"""
 
 from __future__ import annotations
 
+import argparse
 from pathlib import Path
 
 import gguf
 import torch
 from dflash.model import DFlashDraftModel
 from torch import Tensor
-from transformers import Qwen3_5ForCausalLM
+from transformers import PreTrainedTokenizerFast, Qwen3_5ForCausalLM
 
 from training.draft import new_draft
+from training.mtp import MTPHead
 from training.target import new_target
 
 _MODULES = {
@@ -25,6 +30,12 @@ _MODULES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+}
+_HEAD_MODULES = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
 }
 
 
@@ -82,3 +93,36 @@ def restore_pair(target_path: Path, draft_path: Path) -> tuple[Qwen3_5ForCausalL
     draft = new_draft(target, draft_file.fields[gguf.Keys.Tokenizer.MASK_ID].contents())
     draft.load_state_dict({_checkpoint_name(name): values for name, values in _tensors(draft_file).items()})
     return target.eval().requires_grad_(False), draft.eval().requires_grad_(False)
+
+
+def restore_head(target: Qwen3_5ForCausalLM, path: Path) -> MTPHead:
+    block, state = f"blk.{target.config.num_hidden_layers}.", {}
+    for name, values in _tensors(gguf.GGUFReader(path)).items():
+        if name.startswith(block):
+            module = name.removeprefix(block).removesuffix(".weight")
+            module = _HEAD_MODULES.get(module) or f"layers.0.{_MODULES[module]}"
+            state[f"{module}.weight"] = values - 1 if "norm" in name else values
+    head = MTPHead(target)
+    head.load_state_dict(state)
+    return head.eval().requires_grad_(False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="the folder that training.corpus wrote")
+    parser.add_argument("models", type=Path, help="the folder that training.export wrote")
+    parser.add_argument("checkpoints", type=Path, help="folder to write")
+    args = parser.parse_args()
+
+    target_path, tokenizer = args.models / "demo-target.gguf", PreTrainedTokenizerFast.from_pretrained(args.corpus)
+    vocabulary = gguf.GGUFReader(target_path).fields[gguf.Keys.Tokenizer.LIST].contents()
+    if vocabulary != tokenizer.convert_ids_to_tokens(range(len(tokenizer))):
+        parser.error(f"{args.corpus} has another vocabulary than {target_path}: make it from the same library")
+    target, draft = restore_pair(target_path, args.models / "demo-draft.gguf")
+    target.save_pretrained(args.checkpoints / "target")
+    tokenizer.save_pretrained(args.checkpoints / "target")
+    draft.save_pretrained(args.checkpoints / "draft")
+
+
+if __name__ == "__main__":
+    main()

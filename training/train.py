@@ -1,4 +1,4 @@
-"""Train the demo target, then its draft, then measure the pair. A checkpoint that exists already is kept."""
+"""Train the demo target, its draft and its MTP head, and measure them. A checkpoint that exists already is kept."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ from pathlib import Path
 import numpy as np
 import torch
 from dflash.model import DFlashDraftModel
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3_5ForCausalLM
 
 from training import acceptance, delta_rule
 from training.corpus import MASK, TURN_START
 from training.draft import Samples, distillation_loss, new_draft
+from training.mtp import WEIGHTS_FILE, MTPHead, unrolled_loss
 from training.optimize import Loss, fit
 from training.target import continue_prompts, new_target, repeats, text_loss, train_target, windows
 
 
 @dataclass(frozen=True)
 class Pool:
-    """One prompt length of the draft's training text. The sizes fill an 80 GB GPU."""
+    """One prompt length of the drafters' training text. The sizes fill an 80 GB GPU."""
 
     prompt_length: int
     rows_per_pass: int  # written at once
@@ -74,11 +76,12 @@ def write_pools(writer: Writer, text: Tensor, seconds: float, shrink: int) -> li
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="the folder that training.corpus wrote")
-    parser.add_argument("checkpoints", type=Path, help="folder for target/ and draft/")
+    parser.add_argument("checkpoints", type=Path, help="folder for target/, draft/ and mtp/")
     parser.add_argument("--target-seconds", type=float, default=80)
     parser.add_argument("--writing-seconds", type=float, default=40)
     parser.add_argument("--draft-seconds", type=float, default=95)
-    parser.add_argument("--new-tokens", type=int, default=208, help="length of the continuations the draft learns from")
+    parser.add_argument("--mtp-seconds", type=float, default=55)
+    parser.add_argument("--new-tokens", type=int, default=208, help="length of the continuations to learn from")
     parser.add_argument("--shrink", type=int, default=1, help="divide all batch sizes by this, for a small machine")
     return parser.parse_args()
 
@@ -95,7 +98,7 @@ def main() -> None:
     tokenizer = PreTrainedTokenizerFast.from_pretrained(args.corpus)
     with np.load(args.corpus / "tokens.npz") as arrays:
         text, held_out = (torch.from_numpy(arrays[name]).to(device).long() for name in ("train", "held_out"))
-    target_folder, draft_folder = args.checkpoints / "target", args.checkpoints / "draft"
+    target_folder, draft_folder, head_folder = (args.checkpoints / name for name in ("target", "draft", "mtp"))
 
     if not target_folder.exists():
         target = new_target(len(tokenizer), tokenizer.eos_token_id).to(device)
@@ -105,8 +108,10 @@ def main() -> None:
     target = Qwen3_5ForCausalLM.from_pretrained(target_folder, dtype=dtype).to(device).requires_grad_(False)
     print(f"held-out loss {text_loss(target, held_out, max(1, 128 // args.shrink), 1024):.3f} nats a token", flush=True)
 
-    if not draft_folder.exists():
+    if not (draft_folder.exists() and head_folder.exists()):
         pools = write_pools(Writer(target, tokenizer, args.new_tokens), text, args.writing_seconds, args.shrink)
+
+    if not draft_folder.exists():
         draft = new_draft(target, tokenizer.convert_tokens_to_ids(MASK)).to(device)
         losses: list[Loss] = []
         for pool, samples in zip(POOLS, pools):
@@ -116,7 +121,18 @@ def main() -> None:
         draft.bfloat16().save_pretrained(draft_folder)
     draft = DFlashDraftModel.from_pretrained(draft_folder, dtype=torch.float32).to(device)
 
+    head = MTPHead(target).to(device)
+    if not head_folder.exists():
+        losses = []
+        for pool, samples in zip(POOLS, pools):
+            losses += [partial(unrolled_loss, head, target, samples, max(1, pool.batch // args.shrink))] * pool.share
+        fit(head, losses, args.mtp_seconds)
+        head_folder.mkdir()
+        save_file(head.state_dict(), head_folder / WEIGHTS_FILE)
+    head.load_state_dict(load_file(head_folder / WEIGHTS_FILE))
+
     samples = Writer(target, tokenizer, 128).write(held_out, max(2, 256 // args.shrink), 64)
+    acceptance.report_head(head, target, samples)
     acceptance.report(draft, target, samples)
 
 

@@ -24,13 +24,23 @@ def convert(llama_cpp: Path, jobs: Sequence[Sequence[str | Path]]) -> None:
         raise RuntimeError(f"convert_hf_to_gguf.py failed:\n{result.stderr[-3000:]}")
 
 
+def _forget_mtp_options(model_class: type) -> None:
+    """The converter keeps --mtp and --no-mtp on a model's class, where the next job would find them."""
+    for subclass in model_class.__subclasses__():
+        for option in {"mtp_only", "no_mtp"} & vars(subclass).keys():
+            setattr(subclass, option, False)
+        _forget_mtp_options(subclass)
+
+
 def _convert_here(llama_cpp: Path, jobs: list[list[str]]) -> None:
     sys.path[:1] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
-    importlib.import_module("conversion.base").TextModel.get_vocab_base_pre = lambda *_: "qwen35"
+    base = importlib.import_module("conversion.base")
+    base.TextModel.get_vocab_base_pre = lambda *_: "qwen35"
     converter = importlib.import_module("convert_hf_to_gguf")
     for arguments in jobs:
         sys.argv[1:] = arguments
         converter.main()
+        _forget_mtp_options(base.TextModel)
 
 
 if __name__ == "__main__":
