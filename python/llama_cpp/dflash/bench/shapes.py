@@ -10,7 +10,7 @@ import functools
 import math
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,13 @@ class Shape:
     taps: tuple[int, ...]
 
 
+_27B = Shape(64, 5120, 17408, 248320, 24, 4, 16, 48, 5, 32, 8, taps=(2, 17, 32, 47, 62))
+# Shapes whose names agree up to a hyphen share one target file.
 SHAPES = {
-    # Qwen3.5-27B as Q4_K_M, with its DFlash draft as Q8_0
-    "27b": Shape(64, 5120, 17408, 248320, 24, 4, 16, 48, 5, 32, 8, taps=(2, 17, 32, 47, 62)),
+    # Qwen3.5-27B as Q4_K_M, with its MTP block, and its DFlash draft of five layers as Q8_0
+    "27b": _27B,
+    # the same with z-lab's later draft
+    "27b-draft6": replace(_27B, draft_layers=6, taps=(2, 11, 19, 28, 36, 45, 53, 62)),
     # for trying the benchmark itself
     "tiny": Shape(4, 256, 512, 1024, 3, 1, 1, 2, 1, 4, 1, taps=(1, 3)),
 }
@@ -69,48 +73,62 @@ class Tensor:
 
 def ensure_models(name: str, folder: Path, draft_type: Type = Type.Q8_0) -> tuple[Path, Path]:
     """The target and the draft of this shape in `folder`, written unless they are there already."""
-    target, draft = folder / f"{name}-target-q4_k_m.gguf", folder / f"{name}-draft-{draft_type.name.lower()}.gguf"
+    shape = SHAPES[name]
+    target = folder / f"{name.partition('-')[0]}-target-mtp-q4_k_m.gguf"
+    draft = folder / f"{name}-draft-{draft_type.name.lower()}.gguf"
     folder.mkdir(parents=True, exist_ok=True)
     if not target.exists():
-        _write(target, "qwen35", SHAPES[name], list(target_tensors(SHAPES[name])), _describe_target)
+        _write(target, "qwen35", shape, [*target_tensors(shape), *mtp_tensors(shape)], _describe_target)
     if not draft.exists():
-        _write(draft, "dflash", SHAPES[name], list(draft_tensors(SHAPES[name], draft_type)), _describe_draft)
+        _write(draft, "dflash", shape, list(draft_tensors(shape, draft_type)), _describe_draft)
     return target, draft
 
 
 def target_tensors(shape: Shape) -> Iterator[Tensor]:
-    width, eighth = shape.width, shape.layers // 8
+    """All but the MTP block."""
+    yield Tensor("token_embd.weight", (shape.vocab, shape.width), Type.Q4_K)
+    yield Tensor("output_norm.weight", (shape.width,))
+    yield Tensor("output.weight", (shape.vocab, shape.width), Type.Q6_K)
+    for layer in range(shape.layers):
+        yield from _target_layer(shape, layer, attention=layer % ATTENTION_EVERY == ATTENTION_EVERY - 1)
+
+
+def mtp_tensors(shape: Shape) -> Iterator[Tensor]:
+    """The block after the target's last layer. It shares the target's embeddings and output matrix."""
+    yield from _target_layer(shape, shape.layers, attention=True)
+    yield Tensor(f"blk.{shape.layers}.nextn.eh_proj.weight", (shape.width, 2 * shape.width), Type.Q8_0)
+    for norm in ("enorm", "hnorm", "shared_head_norm"):
+        yield Tensor(f"blk.{shape.layers}.nextn.{norm}.weight", (shape.width,))
+
+
+def _target_layer(shape: Shape, layer: int, attention: bool) -> Iterator[Tensor]:
+    block, width, eighth = f"blk.{layer}", shape.width, shape.layers // 8
     queries, keys = shape.heads * TARGET_HEAD, shape.kv_heads * TARGET_HEAD
     values = shape.delta_value_heads * DELTA_HEAD
     channels = 2 * shape.delta_key_heads * DELTA_HEAD + values
-    yield Tensor("token_embd.weight", (shape.vocab, width), Type.Q4_K)
-    yield Tensor("output_norm.weight", (width,))
-    yield Tensor("output.weight", (shape.vocab, width), Type.Q6_K)
-    for layer in range(shape.layers):
-        block = f"blk.{layer}"
-        # Q4_K_M spends more bits on the first and last eighth of the layers, and on every third one between.
-        favoured = not eighth <= layer < shape.layers - eighth or (layer - eighth) % 3 == 2
-        fine = Type.Q6_K if favoured else Type.Q4_K
-        yield Tensor(f"{block}.attn_norm.weight", (width,))
-        if layer % ATTENTION_EVERY == ATTENTION_EVERY - 1:
-            yield Tensor(f"{block}.attn_q.weight", (2 * queries, width), Type.Q4_K)  # with the output gate
-            yield Tensor(f"{block}.attn_k.weight", (keys, width), Type.Q4_K)
-            yield Tensor(f"{block}.attn_v.weight", (keys, width), fine)
-            yield Tensor(f"{block}.attn_q_norm.weight", (TARGET_HEAD,))
-            yield Tensor(f"{block}.attn_k_norm.weight", (TARGET_HEAD,))
-            yield Tensor(f"{block}.attn_output.weight", (width, queries), Type.Q4_K)
-        else:
-            yield Tensor(f"{block}.attn_qkv.weight", (channels, width), Type.Q5_K)
-            yield Tensor(f"{block}.attn_gate.weight", (values, width), Type.Q4_K)
-            yield Tensor(f"{block}.ssm_alpha.weight", (shape.delta_value_heads, width), Type.Q8_0)
-            yield Tensor(f"{block}.ssm_beta.weight", (shape.delta_value_heads, width), Type.Q8_0)
-            yield Tensor(f"{block}.ssm_conv1d.weight", (channels, CONV_WIDTH), fill=(-0.8, 0.8))
-            yield Tensor(f"{block}.ssm_a", (shape.delta_value_heads,), fill=(-0.5, -0.01))
-            yield Tensor(f"{block}.ssm_dt.bias", (shape.delta_value_heads,), fill=(0.0, 0.0))
-            yield Tensor(f"{block}.ssm_norm.weight", (DELTA_HEAD,))
-            yield Tensor(f"{block}.ssm_out.weight", (width, values), Type.Q5_K)
-        yield Tensor(f"{block}.post_attention_norm.weight", (width,))
-        yield from _feed_forward(block, shape, Type.Q4_K, fine)
+    # Q4_K_M spends more bits on the first and last eighth of the layers, and on every third one between.
+    favoured = not eighth <= layer < shape.layers - eighth or (layer - eighth) % 3 == 2
+    fine = Type.Q6_K if favoured else Type.Q4_K
+    yield Tensor(f"{block}.attn_norm.weight", (width,))
+    if attention:
+        yield Tensor(f"{block}.attn_q.weight", (2 * queries, width), Type.Q4_K)  # with the output gate
+        yield Tensor(f"{block}.attn_k.weight", (keys, width), Type.Q4_K)
+        yield Tensor(f"{block}.attn_v.weight", (keys, width), fine)
+        yield Tensor(f"{block}.attn_q_norm.weight", (TARGET_HEAD,))
+        yield Tensor(f"{block}.attn_k_norm.weight", (TARGET_HEAD,))
+        yield Tensor(f"{block}.attn_output.weight", (width, queries), Type.Q4_K)
+    else:
+        yield Tensor(f"{block}.attn_qkv.weight", (channels, width), Type.Q5_K)
+        yield Tensor(f"{block}.attn_gate.weight", (values, width), Type.Q4_K)
+        yield Tensor(f"{block}.ssm_alpha.weight", (shape.delta_value_heads, width), Type.Q8_0)
+        yield Tensor(f"{block}.ssm_beta.weight", (shape.delta_value_heads, width), Type.Q8_0)
+        yield Tensor(f"{block}.ssm_conv1d.weight", (channels, CONV_WIDTH), fill=(-0.8, 0.8))
+        yield Tensor(f"{block}.ssm_a", (shape.delta_value_heads,), fill=(-0.5, -0.01))
+        yield Tensor(f"{block}.ssm_dt.bias", (shape.delta_value_heads,), fill=(0.0, 0.0))
+        yield Tensor(f"{block}.ssm_norm.weight", (DELTA_HEAD,))
+        yield Tensor(f"{block}.ssm_out.weight", (width, values), Type.Q5_K)
+    yield Tensor(f"{block}.post_attention_norm.weight", (width,))
+    yield from _feed_forward(block, shape, Type.Q4_K, fine)
 
 
 def draft_tensors(shape: Shape, type: Type = Type.Q8_0) -> Iterator[Tensor]:
@@ -135,7 +153,8 @@ def _feed_forward(block: str, shape: Shape, up: Type, down: Type) -> Iterator[Te
 
 
 def _describe_target(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    _describe_attention(writer, shape.layers, shape.heads, shape.kv_heads, TARGET_HEAD)
+    _describe_attention(writer, shape.layers + 1, shape.heads, shape.kv_heads, TARGET_HEAD)
+    writer.add_uint32("qwen35.nextn_predict_layers", 1)
     writer.add_rope_dimension_count(64)
     writer.add_rope_dimension_sections([11, 11, 10, 0])
     writer.add_ssm_conv_kernel(CONV_WIDTH)
