@@ -40,7 +40,7 @@ class MTPHead(nn.Module):
     def __init__(self, target: Qwen3_5ForCausalLM) -> None:
         super().__init__()
         config, width = target.config, target.config.hidden_size
-        index = config.layer_types.index("full_attention")
+        index = [layer.block_type for layer in target.model.layers].index("full_attention")
         self.pre_fc_norm_embedding = Qwen3_5RMSNorm(width, config.rms_norm_eps)
         self.pre_fc_norm_hidden = Qwen3_5RMSNorm(width, config.rms_norm_eps)
         self.fc = nn.Linear(2 * width, width, bias=False)

@@ -24,7 +24,7 @@ def convert(llama_cpp: Path, jobs: Sequence[Sequence[str | Path]]) -> None:
         raise RuntimeError(f"convert_hf_to_gguf.py failed:\n{result.stderr[-3000:]}")
 
 
-def _forget_mtp_options(model_class: type) -> None:
+def _forget_mtp_options(model_class: type[object]) -> None:
     """The converter keeps --mtp and --no-mtp on a model's class, where the next job would find them."""
     for subclass in model_class.__subclasses__():
         for option in {"mtp_only", "no_mtp"} & vars(subclass).keys():
