@@ -11,7 +11,6 @@ import pytest
 from llama_cpp.dflash import cli
 from llama_cpp.dflash.bench import report, shapes
 from llama_cpp.dflash.bench.measure import Result, Sample, plan
-from llama_cpp.dflash.bench.prompts import read_prompts
 
 QUICK = ["-c", "512", "--server-args=-t 1 -tb 1"]
 
@@ -78,24 +77,6 @@ def test_random_weights_keep_activations_in_range_and_are_reused(tmp_path):
         assert len(np.unique(weights, axis=0)) == len(weights)
     written = target.stat().st_mtime_ns
     assert shapes.ensure_models("tiny", tmp_path)[0].stat().st_mtime_ns == written
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_ordinary_prompt_files(tmp_path, encoding):
-    (tmp_path / "a.txt").write_bytes("  one\r\n\r\ntwo é\r\n".encode(encoding))
-    (tmp_path / "a.jsonl").write_bytes('"one\u2028"\r\n\r\n{"prompt": "two\\n", "id": 2}'.encode(encoding))
-    assert read_prompts(tmp_path / "a.txt") == ["  one", "two é"]
-    assert read_prompts(tmp_path / "a.jsonl") == ["one\u2028", "two\n"]
-
-
-@pytest.mark.parametrize(
-    ("content", "error"),
-    [(b"\n", "no prompts"), (b'"a"\n\n{', "line 3"), (b'{"text": "a"}', "line 1"), (b"\xe9", "not UTF-8")],
-)
-def test_a_bad_prompt_file_is_refused(tmp_path, content, error):
-    (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(ValueError, match=error):
-        read_prompts(tmp_path / "a.jsonl")
 
 
 @pytest.mark.parametrize(

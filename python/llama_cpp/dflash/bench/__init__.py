@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     real.add_argument("-m", "--target", type=Path, help="the target's GGUF")
     real.add_argument("-md", "--draft", help="the DFlash draft: a GGUF, a folder or a Hugging Face id")
     source = real.add_mutually_exclusive_group()
-    source.add_argument("--prompts", type=Path, help='JSON Lines with "prompt" or "messages", or one prompt per line')
+    source.add_argument("--prompts", type=Path, help="a .jsonl or .json file, or text with one prompt per line")
     source.add_argument("--humaneval", action="store_true", help="take the prompts from the human-eval package")
     real.add_argument("--limit", type=positive_int, help="use only the first LIMIT prompts")
     real.add_argument("--chat", action="store_true", help="send each text prompt as a user's message")

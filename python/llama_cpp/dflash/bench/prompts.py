@@ -2,41 +2,88 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Union
 
 # Text to complete, token ids, or the messages of a chat.
 Prompt = Union[str, list[int], list[dict[str, Any]]]
 
+MAX_FILE_BYTES = 64 << 20
+MAX_PROMPT_CHARACTERS = 2_000_000  # about twice what a context of 262,144 tokens holds
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_NOT_BLANK = re.compile(r"\S")
+
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A .jsonl file holds a string, {"prompt": ...} or {"messages": [...]} per line; any other, a prompt per line."""
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
-    # Not splitlines(): it also splits at separators that may stand inside a JSON string.
-    lines = {number: line.removesuffix("\r") for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if not lines:
+    """The name gives the format: JSON Lines or a JSON array for .jsonl, .ndjson and .json, else a prompt per line."""
+    text = _read_text(path)
+    read = _json_prompts if path.suffix.lower() in _JSON_SUFFIXES else _text_prompts
+    prompts = []
+    for where, prompt in read(text, path):
+        size = len(prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False))
+        if size > MAX_PROMPT_CHARACTERS:
+            raise ValueError(f"{where}: the prompt has {size:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")
+        prompts.append(prompt)
+    if not prompts:
         raise ValueError(f"{path} holds no prompts")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return list(lines.values())
-    return [_parse(line, f"{path}, line {number}") for number, line in lines.items()]
+    return prompts
 
 
-def _parse(line: str, where: str) -> Prompt:
+def _read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32, with any system's line ends."""
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, the limit for a file of prompts")
     try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{where}: expected one JSON value per line ({error.msg})") from None
-    prompt = record.get("messages", record.get("prompt")) if isinstance(record, dict) else record
-    is_chat = isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)
-    if not prompt or not (is_chat or isinstance(prompt, str)):
-        raise ValueError(f'{where}: expected a string, or an object with a "prompt" string or a "messages" list')
-    return prompt
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not text: it holds a zero byte")
+    return text
+
+
+def _text_prompts(text: str, path: Path) -> Iterator[tuple[str, Prompt]]:
+    if re.match(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*[,\]]\s*\n', text + "\n"):
+        raise ValueError(f"{path} starts like JSON, but its name means a prompt per line: name it .jsonl or .json")
+    # Not splitlines(): it also splits at form feeds and Unicode's separators.
+    return ((f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _json_prompts(text: str, path: Path) -> Iterator[tuple[str, Prompt]]:
+    records = list(_json_values(text, path))
+    if len(records) == 1 and isinstance(items := records[0][1], list) and not _is_chat(items):
+        records = [(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
+    for where, record in records:
+        prompt: Any = record.get("messages", record.get("prompt")) if isinstance(record, dict) else record
+        if not prompt or not (isinstance(prompt, str) or _is_chat(prompt)):
+            raise ValueError(
+                f'{where}: expected a string, or an object with a "prompt" string or "messages" that each have a "role"'
+            )
+        yield where, prompt
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Values that follow one another, on one line each or on several."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+        except RecursionError:
+            raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
+        yield f"{path}, line {line}", value
+
+
+def _is_chat(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
 
 
 def humaneval_prompts() -> list[Prompt]:

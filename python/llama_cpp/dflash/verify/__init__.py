@@ -31,7 +31,7 @@ _DEFAULT_PROMPTS: list[Prompt] = [
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", type=Path, help="the target's GGUF file")
     parser.add_argument("draft", metavar="DRAFT", help="a GGUF file, a checkpoint folder or a hub id")
-    parser.add_argument("--prompts", type=Path, help='JSON Lines with "prompt" or "messages", or one prompt per line')
+    parser.add_argument("--prompts", type=Path, help="a .jsonl or .json file, or text with one prompt per line")
     parser.add_argument("-n", "--n-predict", type=positive_int, default=96, help="per prompt (default: %(default)s)")
     parser.add_argument("--budget", type=budget, default=23, help="nodes of the tree, or auto (default: %(default)s)")
     parser.add_argument("-ngl", "--n-gpu-layers", type=int, default=-1, help="layers on the GPU (default: all)")
