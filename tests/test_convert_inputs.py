@@ -158,7 +158,7 @@ def test_mixed_up_arguments(files, tmp_path):
         convert(files.draft, files.target, tmp_path / "nowhere" / "out.gguf")
     with pytest.raises(ValueError, match="is not a checkpoint"):
         convert(files.target, files.target, files.output)
-    assert "q8_0, bf16, f16, f32" in files.refusal(type="q4_k")
+    assert "q8_0, q4_k, bf16, f16, f32" in files.refusal(type="q2_k")
     files.target.write_bytes(files.convert())
     assert "is a draft" in files.refusal()
 

@@ -77,6 +77,13 @@ def test_hub_id_follows_the_repository(target, hub_cache):
     assert GGUFFile.load(resolve_draft("lab/Tiny-DFlash", target))["dflash.block_size"] == 8
 
 
+def test_hub_id_with_a_revision(target, hub_cache):
+    (publish(hub_cache, "a", block_size=4).parents[1] / "refs" / "v1.0").write_text("a" * 40)
+    publish(hub_cache, "b", block_size=8)
+    draft = GGUFFile.load(resolve_draft("lab/Tiny-DFlash@v1.0", target))
+    assert (draft["general.name"], draft["dflash.block_size"]) == ("Tiny-DFlash", 4)
+
+
 def test_folder_wins_over_a_hub_id(tmp_path, target, hub_cache):
     publish(hub_cache, "a")
     write_checkpoint(tmp_path / "lab" / "Tiny-DFlash", block_size=4)
@@ -94,7 +101,9 @@ def test_hub_failures_are_one_line(target, hub_cache, monkeypatch):
         resolve_draft("lab/Tiny-DFlash", target)
 
 
-@pytest.mark.parametrize("name", ["models/draft.gguf", "./models/draft", "draft", "a/b/c"])
+@pytest.mark.parametrize(
+    "name", ["models/draft.gguf", "models/draft.gguff", "models/a.ggfu", "./models/draft", "draft", "a/b/c"]
+)
 def test_missing_path_is_not_taken_for_a_hub_id(name, target, hub_cache):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         resolve_draft(name, target)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import TYPE_CHECKING
 
 from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
 
+from .convert.source import is_hub_id
 from .drafters import LlamaDFlashDecoding
 
 if TYPE_CHECKING:
@@ -23,8 +23,7 @@ def draft_model_from_settings(settings: ModelSettings) -> LlamaDraftModel | None
         return None
     if name == PROMPT_LOOKUP:
         return LlamaPromptLookupDecoding(num_pred_tokens=settings.draft_model_num_pred_tokens)
-    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".gguf")
-    if not is_hub_id and not os.path.exists(os.path.expanduser(name)):
+    if not is_hub_id(name) and not os.path.exists(os.path.expanduser(name)):
         raise ValueError(f"draft_model {name!r} is not {PROMPT_LOOKUP!r}, a file, a folder or a Hugging Face id")
     # A flag gives the budget as a string.
     return LlamaDFlashDecoding(name, int(budget) if str(budget).isdecimal() else budget)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ import argparse
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
@@ -28,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 module = importlib.import_module(f"{__package__}.{name}")
                 module.add_arguments(command)
         args = parser.parse_args(argv)
-        status: int = module.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+            status: int = module.run(args)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader, such as `head`, has had enough

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from .config import USE_UPSTREAM, DraftConfig
 from .shards import StoredTensor, read_shard, shard_paths
 
-# Most drafts borrow these two from the target.
-_OPTIONAL = {"embed_tokens.weight": "token_embd.weight", "lm_head.weight": "output.weight"}
+# Not weights of the draft: a table that rope recomputes, and what the speculators format keeps for training.
+_UNUSED = ("rotary_emb.inv_freq", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
 def layout(config: DraftConfig) -> Iterator[tuple[str, str, tuple[int, ...]]]:
@@ -53,6 +55,7 @@ class Checkpoint:
     name: str
     config: DraftConfig
     tensors: dict[str, StoredTensor]
+    head_tokens: np.ndarray | None  # the token of each row of a head that covers part of the vocabulary
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Checkpoint:
@@ -70,11 +73,15 @@ class Checkpoint:
                 key = tensor.name.removeprefix("model.") + (".weight" if tensor.name.endswith("_codebook") else "")
                 if key in stored:
                     raise ValueError(f"{folder} holds {key!r:.80} twice, in {stored[key].path.name} and {path.name}")
-                if not key.endswith("rotary_emb.inv_freq"):
+                if not key.endswith(_UNUSED):
                     stored[key] = tensor
 
-        table = (config.vocab_size, config.width)
-        optional = [(theirs, ours, table) for theirs, ours in _OPTIONAL.items() if theirs in stored]
+        head_tokens = _head_tokens(stored.pop("d2t", None), config, folder)
+        optional = []  # most drafts borrow these two from the target
+        if "embed_tokens.weight" in stored:
+            optional.append(("embed_tokens.weight", "token_embd.weight", (config.vocab_size, config.width)))
+        if "lm_head.weight" in stored or head_tokens is not None:
+            optional.append(("lm_head.weight", "output.weight", (config.head_rows, config.width)))
         tensors = {}
         for theirs, ours, shape in [*optional, *layout(config)]:
             if theirs not in stored:
@@ -84,4 +91,16 @@ class Checkpoint:
                 raise ValueError(f"{tensor.path}: {theirs} has shape {tensor.shape}, but config.json implies {shape}")
         if stored:
             raise ValueError(f"{folder} has a tensor that its config.json does not call for: {min(stored)!r:.80}")
-        return cls(name, config, tensors)
+        return cls(name, config, tensors, head_tokens)
+
+
+def _head_tokens(offsets: StoredTensor | None, config: DraftConfig, folder: Path) -> np.ndarray | None:
+    """The checkpoint stores how far each row's token lies past the row's number, and llama.cpp the token."""
+    if offsets is None and config.head_rows == config.vocab_size:
+        return None
+    if offsets is None or offsets.shape != (config.head_rows,):
+        raise ValueError(f"{folder} lacks a tensor d2t of {config.head_rows} values, which draft_vocab_size calls for")
+    tokens = np.arange(config.head_rows) + offsets.integers()
+    if tokens.min() < 0 or tokens.max() >= config.vocab_size or len(np.unique(tokens)) < len(tokens):
+        raise ValueError(f"{offsets.path}: d2t must give each row a token of its own, under {config.vocab_size}")
+    return None if np.array_equal(tokens, np.arange(config.vocab_size)) else tokens

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Union
 
@@ -23,6 +23,7 @@ _FOREIGN_SETTINGS = {
     "partial_rotary_factor": 1,
     "quantization_config": {},
     "rope_is_neox_style": True,
+    "sample_from_anchor": False,
     "swa_window_size": 0,
     "use_swa": False,
 }
@@ -56,10 +57,13 @@ class DraftConfig:
     window: int
     selector: Selector | None
     settings: dict[str, Setting]  # values that only pass through, by GGUF key
+    head_rows: int = field(repr=False)  # the repr identifies a conversion, and the weights already imply this
 
     @classmethod
     def read(cls, path: Path) -> DraftConfig:
         top = Fields(read_object(path), path)
+        if "transformer_layer_config" in top:
+            top = _from_speculators(top)
         names = top.values.get("architectures")
         if not (isinstance(names, list) and names and names[0] in ARCHITECTURES):
             raise ValueError(
@@ -99,7 +103,25 @@ class DraftConfig:
             window=fields.whole("sliding_window", 4096) if windowed else context_length,
             selector=_selector(fields) if names[0] == "DFlash2DraftModel" or "conv_kernel_size" in fields else None,
             settings={**_rope_settings(fields), **_other_settings(fields)},
+            head_rows=fields.whole("draft_vocab_size", fields.whole("vocab_size")),
         )
+
+
+def _from_speculators(top: Fields) -> Fields:
+    """Respell a config of vLLM's speculators library, which nests the sizes and names the layers' inputs."""
+    if top.values.get("speculators_model_type", "dflash") != "dflash":
+        raise top.error("speculators_model_type", "dflash")
+    inputs = top.values.get("aux_hidden_state_layer_ids")
+    if not (isinstance(inputs, list) and inputs and all(is_whole(layer, 1) for layer in inputs)):
+        raise top.error("aux_hidden_state_layer_ids", "a list of layer numbers from 1 up")
+    values = {**Fields(top.object("transformer_layer_config"), top.where).values, **top.values}
+    values["target_layer_ids"] = [layer - 1 for layer in inputs]
+    values.setdefault("use_sliding_window", "sliding_window" in values)
+    if "speculators_model_type" in top:
+        values["architectures"] = [ARCHITECTURES[0]]
+    if top.flag("sliding_window_non_causal", False):
+        values["is_causal"] = False
+    return Fields(values, top.where)
 
 
 def _feature_layers(fields: Fields, layers: int) -> list[int]:
@@ -156,7 +178,7 @@ def _other_settings(fields: Fields) -> dict[str, Setting]:
             settings[name] = fields.positive(key)
     if fields.values.get("final_logit_softcapping", 0) != 0:
         settings["final_logit_softcapping"] = fields.positive("final_logit_softcapping")
-    for key in ("causal", "is_causal"):  # the later one wins
+    for key in ("causal_head", "causal", "is_causal"):  # a later one wins
         if key in fields:
             settings["attention.causal"] = fields.flag(key)
     return settings

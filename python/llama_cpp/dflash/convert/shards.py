@@ -15,6 +15,9 @@ import numpy as np
 from .json_file import MAX_JSON_BYTES, Fields, is_whole, parse_object, read_object
 
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+# The speculators format maps a cut vocabulary to the target's, and back.
+_TOKEN_MAPS = ("d2t", "t2d")
+_MAP_STORAGE = {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
 _PIECE_VALUES = 1 << 20
 
 
@@ -25,6 +28,10 @@ class StoredTensor:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+
+    def integers(self) -> np.ndarray:
+        values = np.fromfile(self.path, _MAP_STORAGE[self.dtype], math.prod(self.shape), offset=self.offset)
+        return values.astype(np.int64)
 
     def pieces(self) -> Iterator[np.ndarray]:
         """Yield the values as float32 matrices of whole rows."""
@@ -63,11 +70,12 @@ def read_shard(path: Path) -> list[StoredTensor]:
         where = f"{path}: tensor {name!r:.80}"
         fields = Fields(entry if isinstance(entry, dict) else {}, where)
         dtype, shape, span = (fields.values.get(key) for key in ("dtype", "shape", "data_offsets"))
-        if not (isinstance(dtype, str) and dtype in _STORAGE):
-            raise fields.error("dtype", "F32, F16 or BF16")
+        storage = _MAP_STORAGE if name in _TOKEN_MAPS else _STORAGE
+        if not (isinstance(dtype, str) and dtype in storage):
+            raise fields.error("dtype", "{}, {} or {}".format(*storage))
         if not (isinstance(shape, list) and len(shape) <= 4 and all(map(is_whole, shape))):
             raise fields.error("shape", "a list of up to 4 sizes")
-        size = math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize
+        size = math.prod(shape) * np.dtype(storage[dtype]).itemsize
         if not (isinstance(span, list) and span and is_whole(span[0], most=2**63) and span[1:] == [span[0] + size]):
             raise fields.error("data_offsets", f"two offsets {size} bytes apart")
         offset = 8 + header_size + span[0]

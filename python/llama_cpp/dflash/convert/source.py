@@ -6,7 +6,9 @@ import os
 import re
 from pathlib import Path
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+# The suffixes of model files, with room for a slip of the finger.
+_FILE_SUFFIX = re.compile(r"\.(g[gu]\w*|safe\w*|json|bin|pt)$", re.IGNORECASE)
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json")
 # mask_embedding.pt comes along so that a draft which needs it is refused, not converted without it.
 _HUB_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json", "mask_embedding.pt"]
@@ -14,6 +16,11 @@ _HUB_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json", "mask_
 
 def names_checkpoint_file(path: Path) -> bool:
     return path.suffix.lower() in _CHECKPOINT_SUFFIXES
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether it has the form owner/name or owner/name@revision, and does not end like a file."""
+    return bool(_HUB_ID.fullmatch(name)) and not _FILE_SUFFIX.search(name)
 
 
 def find_checkpoint(draft: str | os.PathLike[str]) -> tuple[Path, str]:
@@ -27,19 +34,21 @@ def find_checkpoint(draft: str | os.PathLike[str]) -> tuple[Path, str]:
         if not names_checkpoint_file(path):
             raise ValueError(f"{draft} is not a checkpoint: give the folder with config.json and the safetensors files")
         return path.parent, path.parent.name
-    looks_like_file = names_checkpoint_file(path) or path.suffix.lower() == ".gguf"
-    if isinstance(draft, str) and _HUB_ID.fullmatch(draft) and not looks_like_file:
-        return _download(draft), path.name
-    raise FileNotFoundError(f"the draft {draft} does not exist")
+    if isinstance(draft, str) and is_hub_id(draft):
+        return _download(draft), draft.partition("@")[0].partition("/")[2]
+    raise FileNotFoundError(f"the draft {draft} does not exist: no such file or folder")
 
 
 def _download(hub_id: str) -> Path:
+    repository, _, revision = hub_id.partition("@")
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
-        raise ValueError(f"{hub_id} is not on disk, and to download it you need: pip install huggingface-hub") from None
+        raise ValueError(
+            f"{hub_id}: no such file or folder. If it is a hub id, you need: pip install huggingface-hub"
+        ) from None
     try:
-        folder = Path(snapshot_download(hub_id, allow_patterns=_HUB_FILES))
+        folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=_HUB_FILES))
     except Exception as error:  # the client's error classes change with its version and HTTP library
         reason = " ".join(str(error).split()) or type(error).__name__
         raise OSError(f"{hub_id} is not on disk, and the hub did not deliver it: {reason}") from error

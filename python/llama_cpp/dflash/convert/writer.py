@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import errno
-import math
-import os
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import warnings
+from contextlib import closing
 from pathlib import Path
 
 import gguf
@@ -16,13 +11,16 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, LlamaFileType
 from tqdm import tqdm
 
+from .atomic import replacing
 from .checkpoint import Checkpoint
 from .config import Setting
+from .quantize import byte_size, quantize
 from .target import Target
 
 ARCHITECTURE = "dflash"
 TYPES = {
     "q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+    "q4_k": (GGMLQuantizationType.Q4_K, LlamaFileType.MOSTLY_Q4_K_S),
     "bf16": (GGMLQuantizationType.BF16, LlamaFileType.MOSTLY_BF16),
     "f16": (GGMLQuantizationType.F16, LlamaFileType.MOSTLY_F16),
     "f32": (GGMLQuantizationType.F32, LlamaFileType.ALL_F32),
@@ -85,35 +83,14 @@ def _add_metadata(writer: gguf.GGUFWriter, draft: Checkpoint, target: Target, fi
     writer.add_mask_token_id(draft.config.mask_token)
 
 
-def _storage(shape: tuple[int, ...], matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
+def _storage(name: str, shape: tuple[int, ...], matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
     if len(shape) != 2:
         return GGMLQuantizationType.F32
-    return GGMLQuantizationType.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[matrix_type][0] else matrix_type
-
-
-def _byte_size(shape: tuple[int, ...], storage: GGMLQuantizationType) -> int:
-    return math.prod(gguf.quant_shape_to_byte_shape(shape, storage))
-
-
-@contextmanager
-def _replacing(output: Path, size: int) -> Iterator[Path]:
-    """Yield a temporary file that becomes `output` on success and is gone otherwise."""
-    if output.exists() and not output.is_file():
-        raise ValueError(f"the output must be an ordinary file, and {output} is not")
-    if not output.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {output}: the folder {output.parent} does not exist")
-    if (free := shutil.disk_usage(output.parent).free) < size:
-        raise OSError(errno.ENOSPC, f"the disk has {free >> 20} MiB free and needs {(size >> 20) + 1}", str(output))
-    partial = output.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        os.replace(partial, output)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):
-            raise OSError(error.errno, error.strerror, str(output)) from error
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
+    whole_blocks = shape[-1] % gguf.GGML_QUANT_SIZES[matrix_type][0] == 0
+    # A round reads only a few rows of DFlash2's selector, so 4 bits there would cost accuracy and gain no speed.
+    if matrix_type == GGMLQuantizationType.Q4_K and (not whole_blocks or name.startswith("selector_")):
+        return _storage(name, shape, GGMLQuantizationType.Q8_0)
+    return matrix_type if whole_blocks else GGMLQuantizationType.F16
 
 
 def write_draft(draft: Checkpoint, target: Target, output: Path, type_name: str, progress: bool) -> None:
@@ -122,14 +99,18 @@ def write_draft(draft: Checkpoint, target: Target, output: Path, type_name: str,
     inputs = {target.path, *(tensor.path for tensor in draft.tensors.values())}
     if output.exists() and any(output.samefile(path) for path in inputs):
         raise ValueError(f"the output {output} is one of the inputs")
+    if type_name == "f16" and draft.config.selector:
+        warnings.warn("a DFlash2 draft's activations can overflow F16; convert to bf16 or q8_0", stacklevel=3)
 
     matrix_type, file_type = TYPES[type_name]
-    plan = [(name, tensor, _storage(tensor.shape, matrix_type)) for name, tensor in draft.tensors.items()]
-    size = sum(_byte_size(tensor.shape, storage) for _, tensor, storage in plan)
-    with _replacing(output, size) as partial:
+    plan = [(name, tensor, _storage(name, tensor.shape, matrix_type)) for name, tensor in draft.tensors.items()]
+    size = sum(byte_size(tensor.shape, storage) for _, tensor, storage in plan)
+    with replacing(output, size) as partial:
         with closing(gguf.GGUFWriter(partial, ARCHITECTURE)) as writer:
             for name, tensor, storage in plan:
-                writer.add_tensor_info(name, tensor.shape, np.dtype("f4"), _byte_size(tensor.shape, storage), storage)
+                writer.add_tensor_info(name, tensor.shape, np.dtype("f4"), byte_size(tensor.shape, storage), storage)
+            if (ids := draft.head_tokens) is not None:
+                writer.add_tensor_info("d2t", ids.shape, ids.dtype, ids.nbytes)
             _add_metadata(writer, draft, target, file_type)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -141,15 +122,8 @@ def write_draft(draft: Checkpoint, target: Target, output: Path, type_name: str,
             writer.write_padding(file, file.tell())
             for _, tensor, storage in plan:
                 for piece in tensor.pieces():
-                    bar.update(file.write(_quantize(piece, storage, tensor.name)))
+                    bar.update(file.write(quantize(piece, storage, tensor.name)))
                 writer.write_padding(file, file.tell())
-            file.flush()
-            os.fsync(file.fileno())
-
-
-def _quantize(values: np.ndarray, storage: GGMLQuantizationType, name: str) -> bytes:
-    try:
-        with np.errstate(over="raise"):
-            return gguf.quantize(values, storage).tobytes()
-    except FloatingPointError:
-        raise ValueError(f"{name} has values outside the range of {storage.name}; convert to bf16 or f32") from None
+            if ids is not None:
+                file.write(ids.tobytes())
+                writer.write_padding(file, file.tell())
