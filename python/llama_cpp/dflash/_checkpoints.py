@@ -53,8 +53,12 @@ class Checkpoints:
     def restore(self, ctx: llama_cpp.llama_context_p, n_tokens: int) -> int:
         """Load the last state at or before `n_tokens` and return its position, or 0 if there is none."""
         position = max((at for at in self.states if at <= n_tokens), default=0)
-        if position and not write_sequence(ctx, self.states[position], llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY):
-            raise RuntimeError("Failed to restore a checkpoint of the recurrent state")
+        if position and not (
+            write_sequence(ctx, self.states[position], llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+            and llama_cpp.llama_memory_seq_pos_min(llama_cpp.llama_get_memory(ctx), 0) == position - 1
+        ):
+            self.states.clear()
+            raise RuntimeError("a checkpoint of the recurrent state is damaged, and has been dropped")
         return position
 
     def drop_after(self, n_tokens: int) -> None:

@@ -9,17 +9,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import threading
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, TypedDict, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-import numpy.typing as npt
 
 from llama_cpp import llama_cpp
+from llama_cpp._internals import require_open
 
-from ._checkpoints import Blob, Checkpoints, read_sequence, write_sequence
+from . import _states
+from ._checkpoints import Checkpoints, read_sequence, write_sequence
+from ._guard import guarded
+from ._states import Logits, SavedSession
 from ._verifiers import Verifier, make_verifier
 from .drafters import checked_int
 from .stats import RecordsStats
@@ -29,16 +32,7 @@ if TYPE_CHECKING:
     from llama_cpp._internals import LlamaSampler
     from llama_cpp.llama_speculative import LlamaDraftModel
 
-Logits = npt.NDArray[np.single]
 LAST_ROW = -1
-
-
-class SavedSession(TypedDict):
-    """Rides on a `LlamaState`. Plain types only, so that the pickle also loads in stock llama-cpp-python."""
-
-    logits: Logits | None
-    checkpoints: dict[int, Blob]
-    drafts: dict[str, Blob]  # the draft's cache, under the name of its file
 
 
 class Session:
@@ -55,8 +49,10 @@ class Session:
         self._prompt_end = 0
         # The latest logits: how many tokens they follow, and their row in the context or their restored values.
         self._logits: tuple[int, int | Logits] = (0, LAST_ROW)
-        # The garbage collector may close an abandoned stream on any thread.
-        self._lock = threading.RLock()
+        self._guard = llama._guard
+        self._lock = self._guard.lock  # the garbage collector may close an abandoned stream on any thread
+        self._embeds = bool(llama.context_params.embeddings)
+        self._has_logits = True  # a pass that pools embeddings computes none
         llama.input_ids.fill(0)  # drafters read all of it, and chat handlers leave an image's positions unwritten
         # The engine has to go before its context, also where the garbage collector finalizes the context first.
         llama._ctx._exit_stack.callback(self._close)
@@ -73,10 +69,14 @@ class Session:
         if self.verifier and self.verifier.draft_context:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.verifier.draft_context), False)
 
+    @guarded
     def rewind(self, n_tokens: int) -> int:
         """Cut the context back to `n_tokens`, or to the last checkpoint before. Returns how many tokens remain."""
         self._take_over()
         llama = self.llama
+        if llama._ctx.memory is None:
+            kind = "was loaded with vocab_only=True" if llama.model_params.vocab_only else "only makes embeddings"
+            raise ValueError(f"{llama.model_path} cannot read or write a text: it {kind}")
         self._checkpoints.drop_after(n_tokens)
         if n_tokens < llama.n_tokens:
             llama._requires_eval = True
@@ -91,15 +91,17 @@ class Session:
 
     def before_eval(self, tokens: Sequence[int]) -> Sequence[int]:
         """Make the context end at `n_tokens`. Returns `tokens`, after any that a rewind has lost."""
-        end = self.llama.n_tokens
+        end = checked_int("n_tokens", self.llama.n_tokens, 0, self.llama._n_ctx)
         kept = self.rewind(end)
+        if self.llama._logits_all and self._pools():
+            self._set_embeds(False)
         if kept < end:
             tokens = [*self.llama.input_ids[kept:end].tolist(), *tokens]
         self._prompt_end = max(self._prompt_end, kept + len(tokens))
         return tokens
 
     def after_decode(self, position: int, n_tokens: int) -> None:
-        self._logits = (position + n_tokens, LAST_ROW)
+        self._logits, self._has_logits = (position + n_tokens, LAST_ROW), not self._pools()
         if self.verifier:
             self.verifier.observe(position, n_tokens, self._prompt_end)
         if position + n_tokens >= self._prompt_end:
@@ -107,7 +109,7 @@ class Session:
 
     def before_embed(self) -> None:
         self.llama.reset()
-        llama_cpp.llama_set_embeddings(self.llama.ctx, True)
+        self._set_embeds(True)
 
     def sample(self, sampler: LlamaSampler, idx: int | None) -> int:
         llama = self.llama
@@ -117,13 +119,17 @@ class Session:
             logits = llama.scores[idx]
         else:
             raise ValueError(f"idx {idx} must be {llama.n_tokens - 1}, or with logits_all=True an earlier position")
-        if isinstance(logits, int):
+        if isinstance(logits, int) and not sampler.has_grammar:
             return sampler.sample(llama._ctx, logits)
-        llama._candidates.copy_logits(logits)
+        llama._candidates.copy_logits(self._values(logits))
         candidates = llama._candidates.candidates
         candidates.selected = -1
         llama_cpp.llama_sampler_apply(sampler.sampler, ctypes.byref(candidates))
-        token = int(candidates.data[candidates.selected].id)
+        chosen = candidates.data[candidates.selected]
+        # A grammar ends the process when it is made to accept a token that it has ruled out.
+        if sampler.has_grammar and not chosen.logit > -np.inf:
+            raise ValueError("no token is left that both the grammar and the logits allow")
+        token = int(chosen.id)
         sampler.accept(token)
         return token
 
@@ -156,33 +162,46 @@ class Session:
             saved["drafts"][verifier.draft_file] = read_sequence(verifier.draft_context)
         return saved
 
-    def after_load(self, state: LlamaState) -> None:
-        self.llama.n_tokens = state.n_tokens
+    def before_load(self, state: LlamaState) -> None:
+        self._require_open()
+        _states.check(self.llama, state)
+
+    def after_load(self, state: LlamaState, is_loaded: bool) -> None:
+        llama, memory = self.llama, self.llama._ctx.memory
         saved: SavedSession | None = getattr(state, "session", None)
+        if is_loaded and memory and "checksum" not in (saved or {}):
+            is_loaded = llama_cpp.llama_memory_seq_pos_max(memory, 0) >= state.n_tokens - 1
+        if not is_loaded:
+            llama._ctx.kv_cache_clear()
+            raise _states.refusal(llama, saved)
+        llama.n_tokens = state.n_tokens
         if saved is None:
             return
         if self._checkpoints.limit:
             self._checkpoints.states = {at: blob.copy() for at, blob in saved["checkpoints"].items()}
-        verifier = self.verifier
-        if verifier and verifier.draft_context and verifier.draft_file in saved["drafts"]:
-            # This fails for a draft with another window, which then starts empty: slower at first, never wrong.
-            write_sequence(verifier.draft_context, saved["drafts"][verifier.draft_file])
         if saved["logits"] is not None:
-            self._logits = (state.n_tokens, saved["logits"])
-            self.llama._requires_eval = False
+            self._logits, self._has_logits = (saved.get("n_tokens", state.n_tokens), saved["logits"]), True
+            llama._requires_eval = False
+        self._load_draft(saved)
+
+    def _load_draft(self, saved: SavedSession) -> None:
+        """Without its part the draft starts empty: slower at first, never wrong."""
+        verifier = self.verifier
+        if not (verifier and verifier.draft_context):
+            return
+        drafts = _states.whole_drafts(saved)
+        if drafts is None:
+            warnings.warn("the draft's part of the state is damaged; going on without it", stacklevel=2)
+        elif verifier.draft_file in drafts and not write_sequence(verifier.draft_context, drafts[verifier.draft_file]):
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(verifier.draft_context), True)
+            warnings.warn("the draft's part of the state does not fit this draft; going on without it", stacklevel=2)
 
     @contextlib.contextmanager
     def stream(self, prompt: Sequence[int], sampler: LlamaSampler, temp: float) -> Iterator[Stream]:
         """Read `prompt`, then serve one run of `Llama.generate`."""
         stream = Stream(self, sampler, temp)
         try:
-            self._take_over()
-            self._attach_drafter()
-            if self.verifier and self.llama.context_params.embeddings:
-                llama_cpp.llama_set_embeddings(self.llama.ctx, False)  # trees cannot be decoded with them
-            if isinstance(self._drafter, RecordsStats):
-                self._drafter._begin_call()
-            self._read_prompt(prompt)
+            self._begin_stream(prompt)
             self.lend_sampler(sampler)
             yield stream
         finally:
@@ -200,6 +219,7 @@ class Session:
 
     # Rounds
 
+    @guarded
     def advance(self, token: int, temp: float) -> None:
         """Append a sampled token: for free where the open round has guessed it, else as the root of a new round."""
         llama, verifier = self.llama, self.verifier
@@ -255,14 +275,32 @@ class Session:
             self.settle()
 
     def _require_open(self) -> None:
-        if self.llama._ctx.ctx is None:
-            raise RuntimeError("this Llama has been closed")
+        require_open(self.llama.ctx)
+
+    def _set_embeds(self, embeds: bool) -> None:
+        if self.llama.context_params.embeddings:
+            self._embeds = True  # the safe side, should Ctrl-C come between these lines
+            llama_cpp.llama_set_embeddings(self.llama.ctx, embeds)
+            self._embeds = embeds
+
+    def _pools(self) -> bool:
+        return self._embeds and self.llama._ctx.pooling_type() != llama_cpp.LLAMA_POOLING_TYPE_NONE
 
     def _close(self) -> None:
         with self._lock:
             self.paused = None
             self._detach_drafter()
             self._checkpoints.drop_after(0)
+
+    @guarded
+    def _begin_stream(self, prompt: Sequence[int]) -> None:
+        self._take_over()
+        self._attach_drafter()
+        if self.verifier or self._pools():
+            self._set_embeds(False)  # trees cannot be decoded with them
+        if isinstance(self._drafter, RecordsStats):
+            self._drafter._begin_call()
+        self._read_prompt(prompt)
 
     def _read_prompt(self, tokens: Sequence[int]) -> None:
         llama = self.llama
@@ -280,14 +318,16 @@ class Session:
             llama.scores[end - 1] = self._values(logits)
 
     def _logits_are_stale(self) -> bool:
-        return self.llama._requires_eval or self.llama.n_tokens < self._logits[0]
+        return self.llama._requires_eval or not self._has_logits or self.llama.n_tokens < self._logits[0]
 
     def _current_logits(self) -> int | Logits:
         """The logits that follow the first `n_tokens` tokens; the last token is read again if they are gone."""
         llama = self.llama
         self._require_open()
         if self._logits_are_stale():
-            llama.n_tokens -= 1
+            if self._pools():
+                self._set_embeds(False)
+            llama.n_tokens = checked_int("n_tokens", llama.n_tokens, 1, llama._n_ctx) - 1
             llama.eval([int(llama.input_ids[llama.n_tokens])])
         # A chat handler that decodes an image by itself moves `n_tokens` past what was seen here.
         return self._logits[1] if llama.n_tokens == self._logits[0] else LAST_ROW
@@ -322,10 +362,3 @@ class Stream:
             session.llama.eval([token, *sent])
         else:
             session.advance(token, self._temp)
-
-
-def cached_size(state: LlamaState) -> int:
-    """The bytes of a state that count towards a cache's capacity."""
-    saved: SavedSession | None = getattr(state, "session", None)
-    arrays = [saved["logits"], *saved["checkpoints"].values(), *saved["drafts"].values()] if saved else []
-    return state.llama_state_size + sum(array.nbytes for array in arrays if array is not None)

@@ -119,6 +119,8 @@ class PythonTreeVerifier(_NativeVerifier):
         else:
             tokens = _checked_tokens(self._drafter(history), self._n_vocab)
             parents = np.arange(-1, len(tokens) - 1, dtype=np.intc)
+        if not self.engine:
+            raise RuntimeError("the draft model was replaced while it drafted")
         _charge(self._counters, "draft", started)
         tree_arguments = tokens.ctypes.data, parents.ctypes.data, len(tokens)
         _checked(self._lib.llama_dflash_verify_tree(self.engine, int(history[-1]), len(history) - 1, *tree_arguments))
@@ -199,10 +201,13 @@ class DFlashChainVerifier(BatchVerifier):
 
 
 def make_verifier(llama: Llama, drafter: LlamaDraftModel) -> Verifier:
-    if not callable(drafter):
+    from llama_cpp import Llama  # which imports this module
+
+    # A Llama and a class are callable too, but not with a text's tokens for a guess.
+    if not callable(drafter) or isinstance(drafter, (type, Llama)):
         raise TypeError(
-            f"draft_model must be a LlamaDraftModel, not {type(drafter).__name__}; "
-            "for a DFlash draft, pass llama_cpp.dflash.LlamaDFlashDecoding(path)"
+            f"draft_model must be a LlamaDraftModel, not a {type(drafter).__name__}: pass "
+            "llama_cpp.dflash.LlamaDFlashDecoding(path) for a DFlash draft, or LlamaPromptLookupDecoding()"
         )
     refusal = _native.library().llama_dflash_refusal(llama.ctx)
     if refusal is None:
