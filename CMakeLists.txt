@@ -74,7 +74,7 @@ endif()
 add_custom_target(dflash-wheel ALL)
 add_dependencies(dflash-wheel ${shipped})
 if (DFLASH_BUILD_TESTS)
-    add_dependencies(dflash-wheel test-tree-build test-tree-decode)
+    add_dependencies(dflash-wheel test-tree-build test-tree-decode test-tree-sources)
 endif()
 set_target_properties(llama PROPERTIES WINDOWS_EXPORT_ALL_SYMBOLS ON)
 

@@ -4,9 +4,10 @@
 #include "llama-tree.h"
 #include "spec-tree-setup.h"
 #include "spec-tree.h"
+#include "speculative.h"
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
 #include <stdexcept>
 
 static_assert(LLAMA_DFLASH_BUDGET_AUTO == COMMON_TREE_BUDGET_AUTO &&
@@ -16,15 +17,19 @@ static_assert(LLAMA_DFLASH_BUDGET_AUTO == COMMON_TREE_BUDGET_AUTO &&
 struct llama_dflash {
     llama_context * ctx_tgt;
 
+    common_params_speculative spec;
+
     // destroyed from the bottom up
     llama_model_ptr                     model;
     llama_context_ptr                   ctx;
     std::unique_ptr<common_tree_engine> engine;
+
+    common_tree_bytes state;  // the last that was saved
 };
 
 struct llama_dflash_chain {
-    llama_dflash                       base;  // with no engine
-    std::unique_ptr<common_tree_draft> draft;
+    llama_dflash           base;  // with no engine
+    common_tree_source_ptr source;
 };
 
 static thread_local std::string last_error;
@@ -65,44 +70,86 @@ static int32_t verify(llama_dflash * self, const common_tree_request & request) 
     return self->engine->get_walks()[0].tree.nodes.size() - 1;
 }
 
-static void load_draft(llama_dflash & self, const std::string & path, const llama_dflash_params & params) {
-    require(params.window >= 1, string_format("the draft's window must be at least 1, not %d", params.window));
-
+static void load_draft(llama_dflash &              self,
+                       const std::string &         path,
+                       const llama_dflash_params & params,
+                       bool                        wants_mtp) {
     common_tree_check_file(path);
+
+    const llama_model * model_tgt = llama_get_model(self.ctx_tgt);
+
+    const common_tree_header     header(path);
+    const common_tree_draft_kind kind =
+        header.kind(llama_model_n_embd(model_tgt), wants_mtp && !llama_model_has_mtp(model_tgt));
+
+    self.spec.tree.draft_kind = kind;
+    self.spec.types.push_back(header.type(kind));
+    if (kind == common_tree_draft_kind::CHAIN) {
+        self.spec.tree.budget = 0;
+    }
 
     llama_model_params mparams = llama_model_default_params();
     mparams.n_gpu_layers       = params.n_gpu_layers;
+    mparams.load_mtp           = header.type(kind) == COMMON_SPECULATIVE_TYPE_DRAFT_MTP;
     if (params.main_gpu >= 0) {
         mparams.split_mode = LLAMA_SPLIT_MODE_NONE;
         mparams.main_gpu   = params.main_gpu;
     }
 
-    const auto overrides = common_dflash_overrides(llama_get_model(self.ctx_tgt));
+    const auto overrides = common_dflash_overrides(model_tgt);
     mparams.kv_overrides = overrides.data();
 
     self.model.reset(llama_model_load_from_file(path.c_str(), mparams));
     require(self.model != nullptr,
             "the draft '" + path + "' cannot be loaded: it is damaged or incomplete, or there is no memory for it");
 
-    const llama_dflash_variant variant = llama_model_dflash_variant(self.model.get());
-    require(variant == LLAMA_DFLASH_VARIANT_DFLASH || variant == LLAMA_DFLASH_VARIANT_DFLASH2,
-            "'" + path + "' is not a DFlash or DFlash2 draft");
+    common_tree_check_draft(self.model.get(), kind, self.ctx_tgt, path);
 
-    common_dflash_check(self.model.get(), self.ctx_tgt, path);
+    self.ctx = common_tree_draft_context(self.model.get(), kind, { self.spec, self.ctx_tgt, nullptr });
+}
 
-    llama_context_params cparams = llama_context_default_params();
-    cparams.n_threads            = llama_n_threads(self.ctx_tgt);
-    cparams.n_threads_batch      = llama_n_threads_batch(self.ctx_tgt);
-    common_tree_draft_context_params(cparams, self.model.get(), self.ctx_tgt, params.window);
+// all but the engine
+static void prepare(llama_dflash &               self,
+                    llama_context *              ctx,
+                    const char *                 draft_path,
+                    const llama_dflash_params &  params,
+                    const llama_dflash_sources & sources) {
+    require(params.window >= 1, string_format("the draft's window must be at least 1, not %d", params.window));
+    require(sources.depth >= 0, string_format("the depth cannot be %d", sources.depth));
 
-    // an F32 draft is for comparing with a reference: round nothing on the way
-    if (llama_model_ftype(self.model.get()) == LLAMA_FTYPE_ALL_F32) {
-        cparams.type_k = cparams.type_v = GGML_TYPE_F32;
-        cparams.flash_attn_type         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    self.ctx_tgt = ctx;
+
+    common_params_speculative & spec = self.spec;
+
+    spec.tree.budget = common_tree_parse_budget(common_tree_budget_str(params.budget));
+    spec.tree.window = params.window;
+    spec.tree.lookup = params.lookup;
+    spec.tree.n_seq  = 1;
+    spec.synth_len   = params.synth_len > 0.0 ? params.synth_len : -1.0;
+
+    if (draft_path) {
+        load_draft(self, draft_path, params, sources.mtp);
+    }
+    if (sources.mtp && !(draft_path && spec.tree.draft_kind == common_tree_draft_kind::CHAIN)) {
+        spec.types.push_back(COMMON_SPECULATIVE_TYPE_DRAFT_MTP);
     }
 
-    self.ctx.reset(llama_init_from_model(self.model.get(), cparams));
-    require(self.ctx != nullptr, "there is no memory for the context of the draft '" + path + "'");
+    for (const std::string & name :
+         sources.ngram ? string_split<std::string>(sources.ngram, ',') : std::vector<std::string>()) {
+        spec.types.push_back(common_speculative_type_from_name(name));
+        require(string_starts_with(name, "ngram") && spec.types.back() != COMMON_SPECULATIVE_TYPE_COUNT,
+                "'" + name + "' is not an n-gram type");
+    }
+
+    // a chain costs a pass per token, unless it is a DFlash draft's or lookup's
+    const bool is_stepwise = draft_path ? spec.tree.draft_kind != common_tree_draft_kind::DFLASH : sources.mtp;
+
+    if (sources.depth > 0) {
+        spec.tree.n_depth_max = spec.draft.n_max = sources.depth;
+    } else if (spec.tree.budget == 0 && is_stepwise) {
+        spec.tree.n_depth_max = spec.draft.n_max;
+    }
+    spec.tree.budget_is_set = !sources.depth_limits_nodes;
 }
 
 const char * llama_dflash_last_error() {
@@ -121,23 +168,29 @@ const char * llama_dflash_refusal(llama_context * ctx) {
 }
 
 llama_dflash * llama_dflash_init(llama_context * ctx, const char * draft_path, llama_dflash_params params) {
+    return llama_dflash_init_sources(ctx, draft_path, params, {});
+}
+
+llama_dflash * llama_dflash_init_sources(llama_context *      ctx,
+                                         const char *         draft_path,
+                                         llama_dflash_params  params,
+                                         llama_dflash_sources sources) {
     return guarded<llama_dflash *>(nullptr, [&] {
-        common_params_speculative spec;
-        spec.tree.budget = common_tree_parse_budget(common_tree_budget_str(params.budget));
-        spec.tree.window = params.window;
-        spec.tree.lookup = params.lookup;
-        spec.synth_len   = params.synth_len > 0.0 ? params.synth_len : -1.0;
+        auto self = std::make_unique<llama_dflash>();
 
-        auto self     = std::make_unique<llama_dflash>();
-        self->ctx_tgt = ctx;
-
-        if (draft_path) {
-            load_draft(*self, draft_path, params);
-        }
-        self->engine = std::make_unique<common_tree_engine>(spec, ctx, self->ctx.get());
+        prepare(*self, ctx, draft_path, params, sources);
+        self->engine = std::make_unique<common_tree_engine>(self->spec, ctx, self->ctx.get());
 
         return self.release();
     });
+}
+
+bool llama_dflash_has_mtp(const llama_context * ctx) {
+    return llama_model_has_mtp(llama_get_model(ctx)) && llama_model_n_layer_nextn(llama_get_model(ctx)) == 1;
+}
+
+const char * llama_dflash_source_name(const llama_dflash * self, int32_t i) {
+    return i >= 0 && (size_t) i < self->engine->sources().size() ? self->engine->sources().info(i).name : nullptr;
 }
 
 void llama_dflash_free(llama_dflash * self) {
@@ -152,12 +205,37 @@ llama_context * llama_dflash_draft_context(llama_dflash * self) {
     return self->ctx.get();
 }
 
+const uint8_t * llama_dflash_save(llama_dflash * self, size_t * size) {
+    self->state = guarded(common_tree_bytes(), [&] { return self->engine->sources().save(0); });
+
+    *size = self->state.size();
+    return self->state.data();
+}
+
+bool llama_dflash_load(llama_dflash * self, const uint8_t * state, size_t size) {
+    common_tree_panel & sources = self->engine->sources();
+
+    const std::string_view view((const char *) state, size);
+
+    sources.remove(0, -1, -1);
+
+    return size == 0 || (common_tree_panel::is_state(view) ? sources.load(0, view) : sources.load_context(0, view));
+}
+
 bool llama_dflash_observe(llama_dflash * self, llama_pos pos, int32_t n_tokens, llama_pos pos_end) {
+    return llama_dflash_observe_tokens(self, nullptr, pos, n_tokens, pos_end);
+}
+
+bool llama_dflash_observe_tokens(llama_dflash *      self,
+                                 const llama_token * tokens,
+                                 llama_pos           pos,
+                                 int32_t             n_tokens,
+                                 llama_pos           pos_end) {
     return guarded(false, [&] {
         require_batch(self, pos, n_tokens);
 
         self->engine->begin(0, 0);
-        self->engine->observe(0, pos, n_tokens, pos_end);
+        self->engine->observe(0, pos, n_tokens, pos_end, tokens);
         return true;
     });
 }
@@ -231,11 +309,11 @@ int32_t llama_dflash_get_candidates(const llama_dflash * self,
                                     float *              logprobs,
                                     int32_t              n_max) {
     const auto & walks = self->engine->get_walks();
-    if (walks.empty() || walks[0].lattice.rows.empty() || depth < 1) {
+    if (walks.empty() || walks[0].lattices.empty() || walks[0].lattices[0].rows.empty() || depth < 1) {
         return 0;
     }
 
-    const auto & rows = walks[0].lattice.rows;
+    const auto & rows = walks[0].lattices[0].rows;
 
     int32_t row = 0;
     for (int32_t d = 1; d < depth && row >= 0; ++d) {
@@ -247,7 +325,7 @@ int32_t llama_dflash_get_candidates(const llama_dflash * self,
     const int32_t n = row < 0 ? 0 : std::clamp<int64_t>(n_max, 0, rows[row].candidates.size());
     for (int32_t i = 0; i < n; ++i) {
         tokens[i]   = rows[row].candidates[i].token;
-        logprobs[i] = std::log(rows[row].candidates[i].prob);
+        logprobs[i] = std::log(rows[row].candidates[i].raw);
     }
     return n;
 }
@@ -256,12 +334,11 @@ llama_dflash_chain * llama_dflash_chain_init(llama_context * ctx, const char * d
     return guarded<llama_dflash_chain *>(nullptr, [&] {
         require(draft_path != nullptr, "a chain needs a draft");
 
-        auto self          = std::make_unique<llama_dflash_chain>();
-        self->base.ctx_tgt = ctx;
+        auto self = std::make_unique<llama_dflash_chain>();
 
-        load_draft(self->base, draft_path, params);
-        self->draft = std::make_unique<common_tree_draft>(ctx, self->base.ctx.get(), params.window, /*n_kv_step =*/256,
-                                                          /*fixed_shapes =*/false);
+        prepare(self->base, ctx, draft_path, params, {});
+        self->source = common_tree_source_dflash({ self->base.spec, ctx, self->base.ctx.get() });
+        require(self->source != nullptr, string_format("'%s' is not a DFlash or DFlash2 draft", draft_path));
 
         return self.release();
     });
@@ -279,10 +356,8 @@ bool llama_dflash_chain_observe(llama_dflash_chain * self, llama_pos pos, int32_
     return guarded(false, [&] {
         require_batch(&self->base, pos, n_tokens);
 
-        std::vector<int32_t> rows(n_tokens);
-        std::iota(rows.begin(), rows.end(), 0);
-
-        self->draft->inject({ { 0, pos, pos_end, rows } }, false);
+        self->source->observe({ common_tree_run::of_batch(0, pos, n_tokens, pos_end, nullptr) },
+                              common_tree_phase::PROMPT);
         return true;
     });
 }
@@ -295,12 +370,10 @@ int32_t llama_dflash_chain_propose(llama_dflash_chain * self,
     return guarded(LLAMA_DFLASH_ERROR, [&] {
         require_token(&self->base, root);
 
-        const auto rows = self->draft->propose({ { 0, pos, root } })[0].rows;
+        const llama_tokens chain = self->source->propose({ { 0, pos, root } })[0].best_chain();
 
-        int32_t n = 0;
-        for (int32_t row = 0; row >= 0 && n < n_max; row = rows[row].candidates[0].next) {
-            tokens[n++] = rows[row].candidates[0].token;
-        }
+        const int32_t n = std::clamp<int64_t>(n_max, 0, chain.size());
+        std::copy_n(chain.begin(), n, tokens);
         return n;
     });
 }

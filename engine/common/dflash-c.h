@@ -3,7 +3,7 @@
 // The tree engine for one sequence (id 0), with a C ABI. No exception crosses it: a call that fails returns NULL,
 // false or LLAMA_DFLASH_ERROR, and llama_dflash_last_error() says why.
 //
-//   llama_decode(prompt); llama_dflash_observe(); root = sample(-1);
+//   llama_decode(prompt); llama_dflash_observe_tokens(); root = sample(-1);
 //   loop:
 //       llama_dflash_verify(history ending in root);
 //       for (row = 0; row >= 0; row = llama_dflash_step(token)) { token = sample(row); }
@@ -33,12 +33,21 @@ extern "C" {
 struct llama_dflash;
 
 struct llama_dflash_params {
-    int32_t budget;        // drafted nodes, root not counted: 1 to 255, AUTO, or 0 for the draft's top-1 chain
-    int32_t window;        // positions of target features that the draft keeps
+    int32_t budget;        // drafted nodes, root not counted: 1 to 255, AUTO, or 0 for the first source's top-1 chain
+    int32_t window;        // positions that a draft keeps
     int32_t n_gpu_layers;  // of the draft, -1 for all
     int32_t main_gpu;      // of the draft, -1 to spread it like any model
     double  synth_len;     // > 0: accept this many tokens a round on average, whatever they are; for timing only
-    bool    lookup;        // graft continuations found in the history into the tree
+    bool    lookup;        // add continuations found in the history to the tree
+};
+
+// All zeros is a draft of any kind with no limit but the budget.
+struct llama_dflash_sources {
+    bool    mtp;                 // also use the target's MTP head, see llama_dflash_has_mtp()
+    int32_t depth;               // the most drafted tokens on a path; 0 for no limit, or 3 for a chain drafted in steps
+    bool    depth_limits_nodes;  // under AUTO, a tree has at most `depth` drafted nodes
+
+    const char * ngram;  // upstream's n-gram types to use too, with commas between them, as in "ngram-mod"; or NULL
 };
 
 // Totals since llama_dflash_init().
@@ -65,10 +74,24 @@ LLAMA_DFLASH_API struct llama_dflash_params llama_dflash_default_params(void);
 LLAMA_DFLASH_API const char * llama_dflash_refusal(struct llama_context * ctx);
 
 // Loads the draft, checks it against the target and prepares ctx for trees. ctx has to outlive the engine.
+// The draft is a DFlash draft, an MTP head, EAGLE-3, or a small model with the target's vocabulary.
+// Where trees cannot run but the cache can be cut back, each tree is a chain.
 // With a NULL path there is no draft: trees come from llama_dflash_verify_tree(), or from the lookup alone.
 LLAMA_DFLASH_API struct llama_dflash * llama_dflash_init(struct llama_context *     ctx,
                                                          const char *               draft_path,
                                                          struct llama_dflash_params params);
+
+// the same, with more choices
+LLAMA_DFLASH_API struct llama_dflash * llama_dflash_init_sources(struct llama_context *      ctx,
+                                                                 const char *                draft_path,
+                                                                 struct llama_dflash_params  params,
+                                                                 struct llama_dflash_sources sources);
+
+// Whether the target has an MTP head that can be a source. Its model has to be loaded with load_mtp.
+LLAMA_DFLASH_API bool llama_dflash_has_mtp(const struct llama_context * ctx);
+
+// "dflash", "eagle3", "draft", "mtp", "ngram" or "lookup"; NULL past the last source
+LLAMA_DFLASH_API const char * llama_dflash_source_name(const struct llama_dflash * engine, int32_t i);
 
 // Drops a pending tree. ctx remains usable.
 LLAMA_DFLASH_API void llama_dflash_free(struct llama_dflash * engine);
@@ -76,13 +99,27 @@ LLAMA_DFLASH_API void llama_dflash_free(struct llama_dflash * engine);
 // The most drafted nodes that a tree can have: the budget, as far as n_ubatch allows.
 LLAMA_DFLASH_API int32_t llama_dflash_budget_max(const struct llama_dflash * engine);
 
-// The draft's context, or NULL. Save and restore its sequence 0 (llama_state_seq_*) along with the target's state.
-// That affects only the speed. Whatever it holds past a position being observed or verified is dropped by itself;
-// clear it when the target's state is replaced by other text.
+// What the sources remember of the text, to be stored along with the target's state. That affects only the speed.
+// The bytes are valid until the next call.
+LLAMA_DFLASH_API const uint8_t * llama_dflash_save(struct llama_dflash * engine, size_t * size);
+
+// Takes those bytes, or a state of the draft's context. False if a source's part is unfit: that source starts empty.
+// With size 0 all do: use that when the target's state is replaced by other text. What lies past a rewind is dropped by
+// itself.
+LLAMA_DFLASH_API bool llama_dflash_load(struct llama_dflash * engine, const uint8_t * state, size_t size);
+
+// The draft's context, or NULL. With a DFlash draft alone, its sequence 0 is all that the sources remember.
 LLAMA_DFLASH_API struct llama_context * llama_dflash_draft_context(struct llama_dflash * engine);
 
 // Call after each llama_decode() of n_tokens consecutive tokens from position pos on.
 // pos_end is where the whole prompt ends: tokens that the window will not reach cost the draft nothing.
+LLAMA_DFLASH_API bool llama_dflash_observe_tokens(struct llama_dflash * engine,
+                                                  const llama_token *   tokens,
+                                                  llama_pos             pos,
+                                                  int32_t               n_tokens,
+                                                  llama_pos             pos_end);
+
+// the same for a DFlash draft, which needs no tokens
 LLAMA_DFLASH_API bool llama_dflash_observe(struct llama_dflash * engine,
                                            llama_pos             pos,
                                            int32_t               n_tokens,
@@ -116,7 +153,7 @@ LLAMA_DFLASH_API int32_t llama_dflash_commit(struct llama_dflash * engine, int32
 
 LLAMA_DFLASH_API void llama_dflash_get_stats(const struct llama_dflash * engine, struct llama_dflash_stats * stats);
 
-// What the draft proposed in the last llama_dflash_verify() for the given depth (1 = the root's children), best first:
+// What the first source proposed in the last llama_dflash_verify() for the given depth (1 = the root's children), best first:
 // up to n_max tokens with their log-probabilities. For DFlash2, given that the previous position took its candidate
 // number parent_rank (for the path that takes rank 0 everywhere before it). Returns the count.
 LLAMA_DFLASH_API int32_t llama_dflash_get_candidates(const struct llama_dflash * engine,
@@ -127,7 +164,7 @@ LLAMA_DFLASH_API int32_t llama_dflash_get_candidates(const struct llama_dflash *
                                                      int32_t                     n_max);
 
 //
-// A draft alone, for a target on which trees cannot run. The caller verifies its chains in ordinary batches.
+// A DFlash draft alone, for a caller that verifies its chains by itself.
 //
 
 struct llama_dflash_chain;

@@ -40,6 +40,9 @@ LLAMA_API size_t llama_model_recurrent_size(const struct llama_model * model);
 // Makes entry idx a node. parent is a batch index, or -1 for a root.
 LLAMA_API bool llama_batch_ext_set_parent(struct llama_batch_ext * batch, int32_t idx, int32_t parent);
 
+// Lets the batch skip positions, as a draft does that has not read all of the text. They still have to rise.
+LLAMA_API void llama_batch_ext_allow_gaps(struct llama_batch_ext * batch);
+
 // Keeps the path from the root down to node, which counts from the root of its tree; -1 keeps nothing.
 // Does not wait for the device, and the logits stay valid.
 LLAMA_API bool llama_tree_commit(struct llama_context * ctx, llama_seq_id seq_id, int32_t node);
@@ -50,6 +53,7 @@ LLAMA_API bool llama_tree_commit(struct llama_context * ctx, llama_seq_id seq_id
 
 // The batch's shape will recur among others: keep its graph, with compute buffers of its own.
 // The graph lasts while the cache's length, rounded up to n_kv_step (a multiple of 256), stays the same.
+// If there is no memory for it, the pass fails with -2 and all kept graphs are freed.
 LLAMA_API bool llama_batch_ext_keep_graph(struct llama_batch_ext * batch, uint32_t n_kv_step);
 
 // Find each output's k best logits on the device, and copy a whole row only when it is asked for.
@@ -75,6 +79,9 @@ LLAMA_API int32_t llama_sampler_shortlist(struct llama_sampler * chain,
 
 // Whether the model's graph offers the input of layer il to llama_set_embeddings_layer_inp().
 LLAMA_API bool llama_has_layer_inp(const struct llama_context * ctx, int32_t il);
+
+// Whether the weights of an MTP head are loaded: the file has them, and llama_model_params::load_mtp was set.
+LLAMA_API bool llama_model_has_mtp(const struct llama_model * model);
 
 #ifdef __cplusplus
 }

@@ -6,10 +6,12 @@
 
 #include <algorithm>
 
-llama_graph_cache::lease::lease(entry *                  e,
+llama_graph_cache::lease::lease(llama_graph_cache &      cache,
+                                entry *                  e,
                                 ggml_backend_sched_ptr & sched,
                                 llm_graph_result_ptr &   res,
                                 llm_graph_result *&      active) :
+    cache(cache),
     e(e),
     sched(sched),
     res(res),
@@ -19,6 +21,11 @@ llama_graph_cache::lease::lease(entry *                  e,
 
 llama_graph_cache::lease::~lease() {
     trade();
+
+    // The graph could not be allocated. Its scheduler is of no more use, and the others hold memory that is needed.
+    if (e && !e->active) {
+        cache.clear();
+    }
 }
 
 void llama_graph_cache::lease::trade() {
@@ -87,7 +94,7 @@ llama_graph_cache::lease llama_context::graph_lease(const llama_ubatch & ubatch)
         ggml_backend_sched_set_copy_callback(e->sched.get(), sched_copy_experts, this);
     }
 
-    return { e, sched, gf_res_prev[n_outputs > 0], gf_res_prev_active };
+    return { graph_cache, e, sched, gf_res_prev[n_outputs > 0], gf_res_prev_active };
 }
 
 bool llama_batch_ext_keep_graph(llama_batch_ext * batch, uint32_t n_kv_step) {

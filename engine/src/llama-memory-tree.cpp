@@ -2,6 +2,7 @@
 
 #include "llama-context.h"
 #include "llama-impl.h"
+#include "llama-kv-cache-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-model.h"
 #include "llama-tree-record.h"
@@ -13,11 +14,17 @@
 
 static_assert(LLAMA_TREE_MAX_NODES == GGML_TREE_MAX_NODES, "the limits must agree");
 
+static constexpr llama_pos NO_ROOT = INT32_MAX;
+
+static std::string split_refusal(const llama_model & model) {
+    return model.split_mode() == LLAMA_SPLIT_MODE_TENSOR ? "trees do not support split mode 'tensor'" : "";
+}
+
 std::string llama_memory_tree::refusal(const llama_model & model) {
     const std::string arch = "architecture '" + model.arch_name() + "'";
 
-    if (model.split_mode() == LLAMA_SPLIT_MODE_TENSOR) {
-        return "trees do not support split mode 'tensor'";
+    if (std::string reason = split_refusal(model); !reason.empty()) {
+        return reason;
     }
     if (llm_arch_is_recurrent(model.arch)) {
         return "trees do not support the recurrent memory of " + arch;
@@ -33,19 +40,25 @@ std::string llama_memory_tree::refusal(const llama_context & lctx) {
     const llama_memory_i * memory = lctx.get_memory();
     const std::string      arch   = "architecture '" + model.arch_name() + "'";
 
-    if (std::string reason = refusal(model); !reason.empty()) {
+    // an MTP head runs none of the trunk's layers, and EAGLE-3's encoder only prepares the decoder's inputs
+    const bool is_head     = lctx.get_cparams().ctx_type == LLAMA_CONTEXT_TYPE_MTP;
+    const bool has_encoder = llama_model_has_encoder(&model) && model.arch != LLM_ARCH_EAGLE3;
+
+    if (std::string reason = is_head ? split_refusal(model) : refusal(model); !reason.empty()) {
         return reason;
     }
-    if (!memory || !lctx.get_cparams().causal_attn || llama_model_has_encoder(&model)) {
+    if (!memory || !lctx.get_cparams().causal_attn || has_encoder) {
         return "trees need a causal decoder with a cache, which this context of " + arch + " is not";
     }
-    if (model.hparams.swa_type != LLAMA_SWA_TYPE_NONE) {
+    const bool is_iswa = typeid(*memory) == typeid(llama_kv_cache_iswa);
+
+    if (model.hparams.swa_type != LLAMA_SWA_TYPE_NONE && !is_iswa) {
         return "trees do not support the sliding-window cache of " + arch;
     }
     if (model.hparams.ple_n_heads > 0) {
         return "trees do not support the n-gram embeddings of " + arch;
     }
-    if (typeid(*memory) != typeid(llama_kv_cache) && typeid(*memory) != typeid(llama_memory_hybrid)) {
+    if (typeid(*memory) != typeid(llama_kv_cache) && typeid(*memory) != typeid(llama_memory_hybrid) && !is_iswa) {
         return "trees do not support the sparse or compressed cache of " + arch;
     }
     return {};
@@ -56,14 +69,28 @@ llama_memory_tree::llama_memory_tree(llama_context & lctx, uint32_t n_nodes_max,
     cparams(lctx.get_cparams()),
     n_nodes_max(n_nodes_max),
     hybrid(dynamic_cast<llama_memory_hybrid *>(lctx.get_memory())),
-    kv(hybrid ? hybrid->get_mem_attn() : static_cast<llama_kv_cache *>(lctx.get_memory())),
+    iswa(dynamic_cast<llama_kv_cache_iswa *>(lctx.get_memory())),
     trees(cparams.n_seq_max) {
+    pos_roots.fill(NO_ROOT);
+
     if (hybrid) {
+        caches = { hybrid->get_mem_attn() };
         record = std::make_unique<llama_tree_record>(lctx, *hybrid->get_mem_recr(), n_nodes_max, fused);
+    } else if (iswa) {
+        caches = { iswa->get_base(), iswa->get_swa() };
+
+        iswa->get_swa()->seq_pos_root = pos_roots.data();
+    } else {
+        caches = { static_cast<llama_kv_cache *>(lctx.get_memory()) };
     }
 }
 
 llama_memory_tree::~llama_memory_tree() = default;
+
+void llama_memory_tree::release() {
+    drop(-1);
+    caches.back()->seq_pos_root = nullptr;
+}
 
 std::string llama_memory_tree::check(const llama_batch_ext & batch) const {
     if (cparams.embeddings || !cparams.causal_attn) {
@@ -76,18 +103,18 @@ std::string llama_memory_tree::check(const llama_batch_ext & batch) const {
     for (int32_t i = 0; i < (int32_t) batch.tokens.size(); ++i) {
         const auto & node = batch.tokens[i];
 
-        if (!node.is_node || node.id == LLAMA_TOKEN_NULL || node.has_embd || node.seq_ids.size() != 1) {
+        if (!node.is_node || node.id == LLAMA_TOKEN_NULL || node.seq_ids.size() != 1) {
             return format("entry %d of a tree batch is not a token of one sequence with its parent set", i);
         }
 
         const llama_seq_id seq_id = *node.seq_ids.begin();
 
         if (node.parent < 0) {
-            const llama_pos pos_max = kv->seq_pos_max(seq_id);
+            const llama_pos pos_max = caches[0]->seq_pos_max(seq_id);
             if (seen[seq_id]) {
                 return format("sequence %d has two roots", seq_id);
             }
-            if (node.pos[0] < 0 || (pos_max >= 0 && node.pos[0] != pos_max + 1)) {
+            if (node.pos[0] <= pos_max || (pos_max >= 0 && node.pos[0] != pos_max + 1 && !batch.allows_gaps)) {
                 return format("the root of sequence %d is at position %d, not at %d", seq_id, node.pos[0], pos_max + 1);
             }
             seen[seq_id] = true;
@@ -152,7 +179,7 @@ llama_memory_context_ptr llama_memory_tree::init_batch(const llama_batch_ext & b
             const int32_t n    = size_at(end);
             const bool    same = n == size_at(first);
             if (end + n - first > (int32_t) cparams.n_ubatch ||
-                (kv->get_n_stream() > 1 && (!same || seq_at(end) != seq_at(first) + n_trees))) {
+                (caches[0]->get_n_stream() > 1 && (!same || seq_at(end) != seq_at(first) + n_trees))) {
                 break;
             }
             for (int32_t i = end; i < end + n; ++i) {
@@ -167,13 +194,7 @@ llama_memory_context_ptr llama_memory_tree::init_batch(const llama_batch_ext & b
         ubatches.back().data->parent = std::move(parent);
     }
 
-    auto sinfos = kv->prepare(ubatches);
-    if (sinfos.empty()) {
-        return std::make_unique<llama_kv_cache_context>(LLAMA_MEMORY_STATUS_FAILED_PREPARE);
-    }
-
-    for (size_t u = 0; u < ubatches.size(); ++u) {
-        const llama_ubatch & ubatch = ubatches[u];
+    for (const llama_ubatch & ubatch : ubatches) {
         for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
             seq_tree & tree = trees[ubatch.seq_id[i][0]];
             if (ubatch.data->parent[i] < 0) {
@@ -181,19 +202,57 @@ llama_memory_context_ptr llama_memory_tree::init_batch(const llama_batch_ext & b
                 tree.pos = ubatch.pos[i];
             }
             tree.parent.push_back(ubatch.data->parent[i]);
-            tree.cell.push_back(sinfos[u].idxs[i / sinfos[u].size()][i % sinfos[u].size()]);
+        }
+    }
+
+    std::vector<llama_kv_cache::slot_info_vec_t> sinfos;
+    for (llama_kv_cache * kv : caches) {
+        if (sinfos.emplace_back(prepare(*kv, ubatches)).empty()) {
+            return std::make_unique<llama_kv_cache_context>(LLAMA_MEMORY_STATUS_FAILED_PREPARE);
         }
     }
 
     if (hybrid) {
-        return std::make_unique<llama_memory_hybrid_context>(hybrid, std::move(sinfos), std::move(ubatches));
+        return std::make_unique<llama_memory_hybrid_context>(hybrid, std::move(sinfos[0]), std::move(ubatches));
     }
-    return std::make_unique<llama_kv_cache_context>(kv, std::move(sinfos), std::move(ubatches));
+    if (iswa) {
+        return std::make_unique<llama_kv_cache_iswa_context>(iswa, std::move(sinfos[0]), std::move(sinfos[1]),
+                                                             std::move(ubatches));
+    }
+    return std::make_unique<llama_kv_cache_context>(caches[0], std::move(sinfos[0]), std::move(ubatches));
+}
+
+llama_kv_cache::slot_info_vec_t llama_memory_tree::prepare(llama_kv_cache &                  kv,
+                                                           const std::vector<llama_ubatch> & ubatches) {
+    // a later ubatch must not evict what an earlier one's tree needs if it is committed short
+    const auto pos_pending = pos_roots;
+    for (const llama_ubatch & ubatch : ubatches) {
+        for (uint32_t s = 0; s < ubatch.n_seqs_unq; ++s) {
+            pos_roots[ubatch.seq_id_unq[s]] = trees[ubatch.seq_id_unq[s]].pos;
+        }
+    }
+
+    auto sinfos = kv.prepare(ubatches);
+    pos_roots   = pos_pending;
+
+    for (size_t u = 0; u < sinfos.size(); ++u) {
+        for (uint32_t i = 0; i < ubatches[u].n_tokens; ++i) {
+            auto & cells = trees[ubatches[u].seq_id[i][0]].cells;
+            if (ubatches[u].data->parent[i] < 0) {
+                cells.emplace_back();
+            }
+            cells.back().push_back(sinfos[u].idxs[i / sinfos[u].size()][i % sinfos[u].size()]);
+        }
+    }
+    return sinfos;
 }
 
 void llama_memory_tree::set_pending(const llama_ubatch & ubatch) {
     for (uint32_t s = 0; s < ubatch.n_seqs_unq; ++s) {
-        trees[ubatch.seq_id_unq[s]].pending = true;
+        const llama_seq_id seq_id = ubatch.seq_id_unq[s];
+
+        trees[seq_id].pending = true;
+        pos_roots[seq_id]     = trees[seq_id].pos;
     }
 }
 
@@ -220,13 +279,14 @@ bool llama_memory_tree::commit(llama_seq_id seq_id, int32_t node) {
         return false;
     }
 
-    for (int32_t i = 0; i < (int32_t) tree.cell.size(); ++i) {
-        if (!std::binary_search(path.begin(), path.end(), i)) {
-            kv->cell_rm(seq_id, tree.cell[i]);
+    for (int32_t i = 0; i < (int32_t) tree.parent.size(); ++i) {
+        for (size_t c = 0; c < caches.size() && !std::binary_search(path.begin(), path.end(), i); ++c) {
+            caches[c]->cell_rm(seq_id, tree.cells[c][i]);
         }
     }
 
-    tree.pending = false;
+    tree.pending      = false;
+    pos_roots[seq_id] = NO_ROOT;
     return true;
 }
 

@@ -2,13 +2,16 @@
 
 #include "ggml-tree.h"
 #include "llama-batch.h"
+#include "llama-cparams.h"
 #include "llama-kv-cache.h"
 #include "llama-memory.h"
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
 
+class llama_kv_cache_iswa;
 class llama_memory_hybrid;
 class llama_tree_record;
 
@@ -35,6 +38,9 @@ class llama_memory_tree {
 
     void set_pending(const llama_ubatch & ubatch);
 
+    // for a memory that outlives this: drops all trees, and leaves no trace in the caches
+    void release();
+
     // node -1 drops the tree
     bool commit(llama_seq_id seq_id, int32_t node);
 
@@ -57,18 +63,26 @@ class llama_memory_tree {
         bool                  pending = false;
         llama_pos             pos     = 0;  // of the root
         std::vector<int32_t>  parent;
-        std::vector<uint32_t> cell;
+
+        std::vector<std::vector<uint32_t>> cells;  // by cache, then by node
     };
+
+    // as the trees of `ubatches` would take them, or empty if the cache has no room
+    llama_kv_cache::slot_info_vec_t prepare(llama_kv_cache & kv, const std::vector<llama_ubatch> & ubatches);
 
     std::string check(const llama_batch_ext & batch) const;
 
     const llama_cparams & cparams;
     const uint32_t        n_nodes_max;
 
-    llama_memory_hybrid * hybrid;  // null for pure attention
-    llama_kv_cache *      kv;
+    llama_memory_hybrid * hybrid;  // the memory, if it is of this kind
+    llama_kv_cache_iswa * iswa;
+
+    std::vector<llama_kv_cache *> caches;  // that of full attention, then any with a sliding window
 
     std::unique_ptr<llama_tree_record> record;
 
     std::vector<seq_tree> trees;  // by sequence
+
+    std::array<llama_pos, LLAMA_MAX_SEQ> pos_roots;  // see llama_kv_cache::seq_pos_root
 };

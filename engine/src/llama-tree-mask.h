@@ -6,7 +6,8 @@
 #include "llama-kv-cache.h"
 
 // On a long cache, replaces the mask by one that the device expands from one row per tree and the pairs of nodes.
-// The host's work then does not grow with nodes x context.
+// The host's work then does not grow with nodes x context. Not for the mask of a sliding window, whose cache is
+// short and whose rows differ with the depth.
 void llama_tree_mask_build(const llm_graph_context & graph, llm_attn_mask & attn_mask);
 
 // In place of llama_kv_cache::set_input_attn_mask(), for either kind of mask.

@@ -40,10 +40,8 @@ size_t llama_model_recurrent_size(const llama_model * model) {
 void llama_context::tree_reserve(uint32_t n_nodes_max, bool fused) {
     if (cparams.tree) {
         synchronize();
-        top_logits.flush();
-        graph_cache.clear();
 
-        cparams.tree->drop(-1);
+        cparams.tree->release();
         cparams.tree = nullptr;
         memory->tree.reset();
 
@@ -92,6 +90,10 @@ bool llama_batch_ext_set_parent(llama_batch_ext * batch, int32_t idx, int32_t pa
     return true;
 }
 
+void llama_batch_ext_allow_gaps(llama_batch_ext * batch) {
+    batch->allows_gaps = true;
+}
+
 bool llama_tree_commit(llama_context * ctx, llama_seq_id seq_id, int32_t node) {
     llama_memory_tree * tree = ctx->get_cparams().tree;
     if (!tree) {
@@ -105,4 +107,11 @@ bool llama_has_layer_inp(const llama_context * ctx, int32_t il) {
     const auto & inputs = ctx->get_gf_res_reserve()->t_layer_inp;
 
     return il >= 0 && (size_t) il < inputs.size() && inputs[il] != nullptr;
+}
+
+bool llama_model_has_mtp(const llama_model * model) {
+    const llama_hparams & hparams = model->hparams;
+
+    return hparams.n_layer_nextn > 0 && hparams.router_layer < 0 && hparams.n_layer() < model->layers.size() &&
+           model->layers[hparams.n_layer()].nextn.eh_proj != nullptr;
 }

@@ -1,12 +1,13 @@
-// The parts of the tree engine that need no model: the builder, the lookup and the automatic budget.
+// The parts of the tree engine that need no model: the builder, the mixture, the lookup and the automatic budget.
 
-#include "spec-tree-auto.h"
-#include "spec-tree-build.h"
-#include "spec-tree-lookup.h"
+#include "spec-tree/build.h"
+#include "spec-tree/policy.h"
+#include "spec-tree/source.h"
 #include "testing.h"
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 #include <set>
 
@@ -33,6 +34,14 @@ static common_tree_lattice random_lattice(std::mt19937 & rng, int n_depth, int n
                 row.candidates.push_back({ i, probs[i] / sum, last ? -1 : conditioned ? 1 + d * n_width + i : d + 1 });
             }
         }
+    }
+    return lattice;
+}
+
+static common_tree_lattice chain_lattice(const path & tokens, const std::vector<float> & probs) {
+    common_tree_lattice lattice;
+    for (size_t d = 0; d < tokens.size(); ++d) {
+        lattice.rows.push_back({ { { tokens[d], probs[d], d + 1 < tokens.size() ? (int32_t) d + 1 : -1 } } });
     }
     return lattice;
 }
@@ -72,7 +81,7 @@ static void test_builder(testing & t) {
             const auto lattice = random_lattice(rng, 1 + rng() % 5, 1 + rng() % 5, trial % 2);
 
             const common_tree_limits limits = { 1 + (int32_t) (rng() % 255), 1 + (int32_t) (rng() % 6) };
-            const common_tree        tree   = common_tree_build(7, lattice, {}, limits);
+            const common_tree        tree   = common_tree_build(7, { lattice }, {}, limits);
 
             std::vector<double> best;
             all_prefixes(lattice, 0, 1.0, limits.n_depth, best);
@@ -91,7 +100,7 @@ static void test_builder(testing & t) {
 
     t.test("width one is the top chain", [](testing & t) {
         std::mt19937      rng(2);
-        const common_tree tree = common_tree_build(7, random_lattice(rng, 15, 4, false), {}, { 255, INT32_MAX, 1 });
+        const common_tree tree = common_tree_build(7, { random_lattice(rng, 15, 4, false) }, {}, { 255, INT32_MAX, 1 });
 
         t.assert_equal((size_t) 16, tree.nodes.size());
         t.assert_true(
@@ -101,13 +110,18 @@ static void test_builder(testing & t) {
     t.test("a branch merges with the draft and goes deeper", [](testing & t) {
         std::mt19937 rng(3);
         for (int trial = 0; trial < 200; ++trial) {
-            common_tree_branch branch;
+            struct {
+                path               tokens;
+                std::vector<float> probs;
+            } branch;
             for (int d = 0; d < 40; ++d) {
                 branch.tokens.push_back(rng() % 6);  // 4 and 5 are not among the candidates
-                branch.probs.push_back(trial % 2 ? 0.99f : (rng() % 100) / 100.0f);
+                branch.probs.push_back(trial % 2 ? 0.999f : (rng() % 100) / 100.0f);
             }
 
-            const common_tree tree = common_tree_build(7, random_lattice(rng, 3, 4, trial % 4 < 2), branch, { 63 });
+            const common_tree tree = common_tree_build(
+                7, { random_lattice(rng, 3, 4, trial % 4 < 2), chain_lattice(branch.tokens, branch.probs) }, {},
+                { 63 });
 
             std::vector<double> of_children(tree.nodes.size());
             for (size_t i = 1; i < tree.nodes.size(); ++i) {
@@ -127,44 +141,107 @@ static void test_builder(testing & t) {
     });
 }
 
-static void test_lookup(testing & t) {
-    const auto follows = [](const path & history, llama_token root, int32_t n) {
-        return common_tree_lookup().find(history.data(), history.size(), root, n).branch.tokens;
+// One row from each source, calibrated, then mixed.
+struct meeting {
+    std::vector<common_tree_lattice> lattices;
+    common_tree_lattice::row         mixed;
+
+    meeting(const common_tree_mixture & mixture, const std::vector<common_tree_lattice::row> & rows) {
+        for (const auto & row : rows) {
+            lattices.push_back({ { row } });
+            mixture.calibrate(lattices.size() - 1, lattices.back().rows[0]);
+        }
+
+        common_tree_lattice::row scratch;
+        mixed = *mixture.mix(lattices, {}, scratch);
+    }
+
+    float prob(llama_token token) const { return mixed.find(token)->prob; }
+};
+
+static void test_mixture(testing & t) {
+    const auto trained = [](const std::vector<common_tree_lattice::row> & rows, const path & cycle) {
+        common_tree_mixture mixture;
+        for (size_t i = 0; i < 2000; ++i) {
+            mixture.learn(meeting(mixture, rows).lattices, {}, cycle[i % cycle.size()]);
+        }
+        return meeting(mixture, rows);
     };
 
-    t.test("finds the longest repeat", [&](testing & t) {
-        t.assert_true(follows({ 1, 2, 3, 4, 5, 6, 9, 2, 3, 4, 8, 1, 2, 3 }, 4, 2) == path{ 5, 6 });
-        t.assert_true("too short", follows({ 3, 4, 5, 3 }, 4, 2).empty());
-        t.assert_true("no history", follows({}, 4, 2).empty());
-        t.assert_true("a pattern goes on", follows({ 1, 2, 1, 2 }, 1, 5) == path{ 2, 1, 2, 1, 2 });
+    t.test("a source's probabilities become its true rates", [&](testing & t) {
+        const meeting m = trained({ { { { 0, 0.9f }, { 1, 0.05f } } } }, { 0, 2, 0, 1, 2, 0, 2, 1, 0, 2 });
+
+        t.assert_true(std::abs(m.prob(0) - 0.4f) < 0.03f);
+        t.assert_true(std::abs(m.prob(1) - 0.2f) < 0.06f);
     });
 
-    t.test("learns its hit rate", [](testing & t) {
-        const path history = { 1, 2, 3, 4, 5, 1, 2 };
+    t.test("a source that is sure and wrong takes nothing from another", [&](testing & t) {
+        const meeting m = trained({ { { { 9, 0.99f } } }, { { { 0, 0.5f }, { 1, 0.25f } } } }, { 0, 1, 0, 2 });
 
-        common_tree_lookup lookup;
-        for (int i = 0; i < 400; ++i) {
-            lookup.learn(lookup.find(history.data(), history.size(), 3, 1), { i % 4 ? 4 : 9 });
+        t.assert_true(m.prob(9) < 0.01f);
+        t.assert_true(std::abs(m.prob(0) - 0.5f) < 0.03f && std::abs(m.prob(1) - 0.25f) < 0.03f);
+    });
+
+    t.test("agreement is worth more than either guess", [](testing & t) {
+        const std::vector<common_tree_lattice::row> agreed = { { { { 0, 0.5f } } }, { { { 0, 0.5f } } } };
+        const std::vector<common_tree_lattice::row> split  = { { { { 0, 0.5f } } }, { { { 1, 0.5f } } } };
+
+        // each is right half of the time: 4 times in 5 when they agree, and once in 5 when they do not
+        common_tree_mixture mixture;
+        for (int i = 0; i < 2000; ++i) {
+            mixture.learn(meeting(mixture, agreed).lattices, {}, i % 5 == 0 ? 2 : 0);
+            mixture.learn(meeting(mixture, split).lattices, {}, i % 5);
         }
-        t.assert_true(std::abs(lookup.find(history.data(), history.size(), 3, 1).branch.probs[0] - 0.75f) < 0.02f);
+
+        t.assert_true(std::abs(meeting(mixture, agreed).prob(0) - 0.8f) < 0.04f);
+        t.assert_true(std::abs(meeting(mixture, split).prob(0) - 0.2f) < 0.04f);
+        t.assert_true(std::abs(meeting(mixture, split).prob(1) - 0.2f) < 0.04f);
+    });
+}
+
+static void test_lookup(testing & t) {
+    const common_params_speculative params;
+
+    const auto make = [&] {
+        return common_tree_source_lookup({ params, nullptr, nullptr });
+    };
+    const auto propose = [](common_tree_source & source, const path & history, llama_token root, int32_t n) {
+        return source.propose({ { 0, 0, root, history.data(), (int32_t) history.size(), { n } } })[0];
+    };
+    const auto follows = [&](const path & history, llama_token root, int32_t n) {
+        return propose(*make(), history, root, n).best_chain();
+    };
+
+    t.test("puts the longest repeat first", [&](testing & t) {
+        t.assert_true(follows({ 1, 2, 3, 4, 5, 6, 9, 2, 3, 4, 8, 1, 2, 3 }, 4, 2) == path{ 5, 6 });
+        t.assert_true("no repeat", follows({ 3, 2, 5, 3 }, 4, 2).empty());
+        t.assert_true("no history", follows({}, 4, 2).empty());
+        t.assert_true("a pattern goes on", follows({ 1, 2, 1, 2 }, 1, 5) == path{ 2, 1, 2, 1, 2 });
+        t.assert_true("an image ends it", follows({ 1, 2, 3, LLAMA_TOKEN_NULL, 1 }, 2, 5) == path{ 3 });
+    });
+
+    t.test("offers each continuation, and they share their start", [&](testing & t) {
+        const path history = { 1, 2, 3, 4, 5, 0, 1, 2, 3, 4, 6, 9, 1, 2, 3, 7, 8, 1, 2 };
+
+        const common_tree tree = common_tree_build(3, { propose(*make(), history, 3, 15) }, {}, { 15 });
+
+        t.assert_true(tree.child(tree.child(0, 4), 5) > 0 && tree.child(tree.child(0, 4), 6) > 0);
+        t.assert_true(tree.child(tree.child(0, 7), 8) > 0);
+    });
+
+    t.test("learns its hit rate", [&](testing & t) {
+        const path history = { 1, 2, 3, 4, 5, 1, 2 };
+        const auto source  = make();
+
+        for (int i = 0; i < 400; ++i) {
+            propose(*source, history, 3, 1);
+            source->learn(0, { i % 4 ? 4 : 9 });
+        }
+        t.assert_true(std::abs(propose(*source, history, 3, 1).rows[0].candidates[0].prob - 0.75f) < 0.02f);
     });
 }
 
 static void test_auto(testing & t) {
-    t.test("calibration finds the true rates", [](testing & t) {
-        common_tree_lattice lattice;
-        lattice.rows.push_back({ { { 0, 0.9f, -1 }, { 1, 0.05f, -1 } }, -1 });
-
-        common_tree_calibration calibration;
-        for (int i = 0; i < 2000; ++i) {
-            calibration.learn(lattice.rows[0], i % 10 < 4 ? 0 : i % 10 < 6 ? 1 : 2);
-        }
-        calibration.apply(lattice);
-
-        t.assert_true(std::abs(lattice.rows[0].candidates[0].prob - 0.4f) < 0.03f);
-        t.assert_true(std::abs(lattice.rows[0].candidates[1].prob - 0.2f) < 0.06f);
-    });
-
     t.test("costs ignore the slow first passes", [](testing & t) {
         common_tree_costs costs;
         t.assert_true(costs.estimate(1, 24) < 0.0);
@@ -178,32 +255,43 @@ static void test_auto(testing & t) {
         t.assert_true("other batches are unknown", costs.estimate(2, 24) < 0.0);
     });
 
-    t.test("the gate stops a useless draft and takes it back", [](testing & t) {
+    // of 1,000 rounds, those in which a source runs that costs half a pass
+    const auto count_turns = [](common_tree_gate & gate, double n_tokens, double n_tokens_without) {
+        int n = 0;
+        for (int i = 0; i < 1000; ++i) {
+            if (gate.should_run(100.0)) {
+                gate.t_first.learn(50.0);
+                gate.learn({ n_tokens, 110.0, n_tokens_without, 1.0, 0.0 }, 50.0);
+                n++;
+            } else {
+                gate.notice(n_tokens_without);
+            }
+        }
+        return n;
+    };
+
+    t.test("the gate stops a useless source and takes it back", [&](testing & t) {
         common_tree_gate gate;
 
-        const auto count_drafts = [&](double n_tokens) {
-            int n = 0;
-            for (int i = 0; i < 1000; ++i) {
-                if (gate.should_draft(100.0)) {
-                    gate.learn(n_tokens, 110.0, 50.0);
-                    n++;
-                }
-            }
-            return n;
-        };
+        t.assert_true("a useless source is probed rarely", count_turns(gate, 1.0, 1.0) < 30);
+        t.assert_true("a useful one runs", count_turns(gate, 4.0, 1.0) > 940);
+    });
 
-        t.assert_true("a useless draft is probed rarely", count_drafts(1.0) < 30);
-        t.assert_true("a useful one runs", count_drafts(4.0) > 940);
+    t.test("the gate gives no credit for the tokens of others", [&](testing & t) {
+        common_tree_gate gate;
+
+        t.assert_true("beside a copy", count_turns(gate, 30.5, 30.0) < 30);
+        t.assert_true("the end of the copy wakes it", count_turns(gate, 4.0, 1.0) > 975);
     });
 }
 
 // a chain in which each node is `rate` times as likely as its parent
-static common_tree fading_chain(int32_t n_nodes, double rate) {
-    common_tree tree;
+static std::vector<double> fading_chain(int32_t n_nodes, double rate) {
+    std::vector<double> probs;
     for (int32_t i = 0; i < n_nodes; ++i) {
-        tree.nodes.push_back({ 0, i - 1, i, std::pow(rate, i) });
+        probs.push_back(std::pow(rate, i));
     }
-    return tree;
+    return probs;
 }
 
 // every listed size measured, at 100 us a pass and t_node_us a node
@@ -231,8 +319,8 @@ static void test_sizes(testing & t) {
             size_t best      = 0;
             double best_rate = 0.0;
             double n_tokens  = 0.0;
-            for (size_t n = 1; n <= tree.nodes.size(); ++n) {
-                n_tokens += tree.nodes[n - 1].prob;
+            for (size_t n = 1; n <= tree.size(); ++n) {
+                n_tokens += tree[n - 1];
 
                 const auto & listed = common_tree_costs::sizes();
                 const double rate   = n_tokens / (t_draft_us + 100.0 + t_node_us * n);
@@ -241,8 +329,9 @@ static void test_sizes(testing & t) {
                     best_rate = rate;
                 }
             }
-            t.assert_equal(best, common_tree_choose_sizes({ { &tree, true, false } }, linear_costs(1, 1, t_node_us),
-                                                          t_draft_us, true, 24)[0]);
+            t.assert_equal(best, common_tree_choose_sizes({ { tree, true, false } }, linear_costs(1, 1, t_node_us),
+                                                          t_draft_us, true, 24)
+                                     .sizes[0]);
         }
     });
 
@@ -250,23 +339,24 @@ static void test_sizes(testing & t) {
         const auto tree  = fading_chain(14, 0.99);
         const auto costs = linear_costs(1, 1, 0.1);
 
-        t.assert_true(common_tree_choose_sizes({ { &tree, true, false } }, costs, 0.0, true, 24) == sizes{ 8 });
-        t.assert_true(common_tree_choose_sizes({ { &tree, true, true } }, costs, 0.0, true, 24) == sizes{ 14 });
-        t.assert_true(common_tree_choose_sizes({ { &tree, false, false } }, costs, 0.0, true, 24) == sizes{ 14 });
+        t.assert_true(common_tree_choose_sizes({ { tree, true, false } }, costs, 0.0, true, 24).sizes == sizes{ 8 });
+        t.assert_true(common_tree_choose_sizes({ { tree, true, true } }, costs, 0.0, true, 24).sizes == sizes{ 14 });
+        t.assert_true(common_tree_choose_sizes({ { tree, false, false } }, costs, 0.0, true, 24).sizes == sizes{ 14 });
     });
 
     t.test("sequences share the nodes by their value", [](testing & t) {
         const auto good = fading_chain(64, 0.9);
         const auto poor = fading_chain(64, 0.3);
 
-        const std::vector<common_tree_claim> claims = { { &good, true, true }, { &poor, true, true } };
+        const std::vector<common_tree_claim> claims = { { good, true, true }, { poor, true, true } };
 
-        t.assert_true("nothing measured", common_tree_choose_sizes(claims, {}, 0.0, true, 24) == sizes{ 22, 2 });
-        t.assert_true("padded", common_tree_choose_sizes(claims, {}, 0.0, false, 24) == sizes{ 24, 24 });
+        t.assert_true("nothing measured", common_tree_choose_sizes(claims, {}, 0.0, true, 24).sizes == sizes{ 22, 2 });
+        t.assert_true("padded", common_tree_choose_sizes(claims, {}, 0.0, false, 24).sizes == sizes{ 24, 24 });
         t.assert_true("cheap nodes",
-                      common_tree_choose_sizes(claims, linear_costs(2, 1, 0.5), 0.0, true, 24) == sizes{ 29, 3 });
+                      common_tree_choose_sizes(claims, linear_costs(2, 1, 0.5), 0.0, true, 24).sizes == sizes{ 29, 3 });
         t.assert_true("dear nodes",
-                      common_tree_choose_sizes(claims, linear_costs(2, 2, 1000.0), 0.0, false, 24) == sizes{ 1, 1 });
+                      common_tree_choose_sizes(claims, linear_costs(2, 2, 1000.0), 0.0, false, 24).sizes ==
+                          sizes{ 1, 1 });
     });
 }
 
@@ -274,6 +364,7 @@ int main() {
     testing t;
 
     t.test("builder", test_builder);
+    t.test("mixture", test_mixture);
     t.test("lookup", test_lookup);
     t.test("auto", test_auto);
     t.test("sizes", test_sizes);

@@ -2,7 +2,8 @@
 // commit the next logits equal those of plain decoding.
 //
 // usage: test-tree-decode MODEL.gguf [TOLERANCE [FILTER]]
-// The tolerance is for the largest difference in a row of logits, relative to the row's range.
+// The tolerance is for the largest difference in a row of logits, relative to the row's range. With a quantised cache it
+// is for the mean of those over the rows.
 
 #include "common.h"
 #include "llama-cpp.h"
@@ -11,6 +12,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 #include <random>
 
 namespace {
@@ -24,6 +27,7 @@ struct setup {
     uint32_t  n_ubatch   = 512;
     uint32_t  n_ctx_seq  = 512;
     bool      composed   = false;
+    bool      swa_full   = true;
 };
 
 enum class shape { DEEP, WIDE, RANDOM };
@@ -42,8 +46,10 @@ struct twins {
     int32_t      n_vocab;
     std::mt19937 rng{ 1 };
 
-    llama_pos pos[N_SEQ] = {};
-    double    worst      = 0.0;
+    llama_pos           pos[N_SEQ] = {};
+    std::vector<double> errors;  // by row
+
+    bool has_built_mask = false;  // on the device
 
     twins(llama_model * model, const setup & s) : n_vocab(llama_vocab_n_tokens(llama_model_get_vocab(model))) {
         llama_context_params cparams = llama_context_default_params();
@@ -51,6 +57,7 @@ struct twins {
         cparams.n_ctx           = s.n_ctx_seq * N_SEQ;
         cparams.n_seq_max       = N_SEQ;
         cparams.n_ubatch        = s.n_ubatch;
+        cparams.swa_full        = s.swa_full;
         cparams.kv_unified      = s.unified;
         cparams.flash_attn_type = s.flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
         cparams.type_k = cparams.type_v = s.type_kv;
@@ -58,13 +65,24 @@ struct twins {
 
         ref.reset(llama_init_from_model(model, cparams));
 
-        cparams.n_threads_batch = 2;
+        cparams.n_threads_batch   = 2;
+        cparams.cb_eval_user_data = this;
+        cparams.cb_eval           = s.n_ctx_seq > 2048 ? watch : nullptr;
         ctx.reset(llama_init_from_model(model, cparams));
 
         const auto reserve = s.composed ? llama_tree_reserve_composed : llama_tree_reserve;
 
         GGML_ASSERT(ctx && ref && reserve(ctx.get(), LLAMA_TREE_MAX_NODES));
     }
+
+    static bool watch(ggml_tensor * node, bool /*ask*/, void * self) {
+        ((twins *) self)->has_built_mask |= node->src[0] && strstr(node->src[0]->name, "tree_mask_context");
+        return false;
+    }
+
+    double worst() const { return errors.empty() ? 0.0 : *std::max_element(errors.begin(), errors.end()); }
+
+    double mean() const { return std::accumulate(errors.begin(), errors.end(), 0.0) / errors.size(); }
 
     llama_memory_t mem() const { return llama_get_memory(ctx.get()); }
 
@@ -117,6 +135,8 @@ struct twins {
     void compare(int32_t row) {
         const float * got  = llama_get_logits_ith(ctx.get(), row);
         const float * want = llama_get_logits_ith(ref.get(), -1);
+
+        double & worst = errors.emplace_back();
 
         const auto [low, high] = std::minmax_element(want, want + n_vocab);
         for (int32_t i = 0; i < n_vocab; ++i) {
@@ -247,12 +267,55 @@ void run_sequences(twins & w) {
     }
 }
 
-void run_long(twins & w) {
-    while (w.pos[1] < 2000) {
+// past the length from which the device builds the mask
+void test_long(testing & t, twins & w) {
+    w.plain(0, 3);
+    while (w.pos[1] < 2100) {
         w.round({ w.make_tree(1, 16, w.rng() % 3 ? shape::DEEP : shape::RANDOM) }, false, true);
     }
+
+    w.has_built_mask = false;
     w.round({ w.make_tree(1, 24, shape::RANDOM) }, true, true);
+    t.assert_true("the mask is built on the device", w.has_built_mask);
+
+    w.round({ w.make_tree(0, 9, shape::RANDOM), w.make_tree(1, 9, shape::RANDOM) }, true, true);
     w.plain(1);
+}
+
+// Deep trees in ubatches of their own, committed short. None may take the cells that another's root still sees.
+void run_evictions(twins & w) {
+    for (int32_t i = 0; i < 12; ++i) {
+        const std::vector<tree> trees = { w.make_tree(i % N_SEQ, 200, shape::DEEP),
+                                          w.make_tree((i + 1) % N_SEQ, 200, shape::DEEP) };
+
+        GGML_ASSERT(w.decode(trees) == 0);
+        for (const tree & tr : trees) {
+            w.commit(tr, i < 3 ? 30 : w.rng() % 8);
+        }
+        for (llama_seq_id s = 0; s < N_SEQ; ++s) {
+            w.plain(s, 2);
+        }
+    }
+}
+
+// A quantised cache turns a difference in the last bit into a whole step, so single rows can be far off. The mean is not,
+// and it does see a fault: here, nodes that hang from the wrong parents.
+void test_quantised(testing & t, twins & w, double tolerance) {
+    tree       tr    = w.make_tree(0, 40, shape::RANDOM);
+    const tree wrong = { 0, tr.tokens, w.make_tree(0, 40, shape::RANDOM).parents };
+
+    w.plain(0, 8);
+    w.errors.clear();
+
+    GGML_ASSERT(w.decode({ wrong }) == 0);
+    w.check_nodes(tr, 0, -1, w.pos[0]);
+    w.commit(wrong, -1);
+
+    printf("with a planted fault, mean difference %.1e\n", w.mean());
+    t.assert_true("the fault is seen", w.mean() > 3 * tolerance);
+    w.errors.clear();
+
+    run_sequences(w);
 }
 
 void test_rules(testing & t, twins & w) {
@@ -385,11 +448,9 @@ int main(int argc, char ** argv) {
             twins w(model.get(), s);
             body(t, w);
 
-            // a quantised cache turns a difference in the last bit into a whole step
-            const double limit = tolerance * (s.type_kv == GGML_TYPE_Q4_0 ? 50 : s.type_kv == GGML_TYPE_Q8_0 ? 10 : 1);
-
-            printf("largest difference %.1e\n", w.worst);
-            t.assert_true(string_format("at most %.1e", limit), w.worst <= limit);
+            printf("largest difference %.1e, mean %.1e\n", w.worst(), w.mean());
+            t.assert_true(string_format("at most %.1e", tolerance),
+                          (s.type_kv == GGML_TYPE_F16 ? w.worst() : w.mean()) <= tolerance);
         });
     };
 
@@ -399,16 +460,27 @@ int main(int argc, char ** argv) {
 
             add("shapes" + name, { flash_attn, unified }, [](testing &, twins & w) { run_shapes(w); });
             add("sequences" + name, { flash_attn, unified }, [](testing &, twins & w) { run_sequences(w); });
-            add("long" + name, { flash_attn, unified, GGML_TYPE_F16, 512, 2304 },
-                [](testing &, twins & w) { run_long(w); });
+            add("long" + name, { flash_attn, unified, GGML_TYPE_F16, 512, 2304 }, test_long);
         }
     }
 
     add("sequences_small_ubatch", { true, true, GGML_TYPE_F16, 16 }, [](testing &, twins & w) { run_sequences(w); });
-    add("sequences_q8_0", { true, true, GGML_TYPE_Q8_0 }, [](testing &, twins & w) { run_sequences(w); });
-    add("sequences_q4_0", { true, false, GGML_TYPE_Q4_0 }, [](testing &, twins & w) { run_sequences(w); });
+    add("sequences_q8_0", { true, true, GGML_TYPE_Q8_0 },
+        [&](testing & t, twins & w) { test_quantised(t, w, tolerance); });
+    add("sequences_q4_0", { true, false, GGML_TYPE_Q4_0 },
+        [&](testing & t, twins & w) { test_quantised(t, w, tolerance); });
     add("rules", {}, test_rules);
     add("shortlist", {}, test_shortlist);
+
+    // a cache of a sliding window that reuses its cells
+    setup windowed;
+    windowed.swa_full = false;
+    windowed.n_ubatch = 200;
+    add("window_evictions", windowed, [](testing &, twins & w) { run_evictions(w); });
+
+    windowed.unified   = false;
+    windowed.n_ctx_seq = 2304;
+    add("window_long", windowed, test_long);
 
     setup composed;
     composed.composed = true;
@@ -419,7 +491,7 @@ int main(int argc, char ** argv) {
     composed.unified   = false;
     composed.n_ctx_seq = 2304;
     add("composed_streams", composed, [](testing &, twins & w) { run_sequences(w); });
-    add("composed_long", composed, [](testing &, twins & w) { run_long(w); });
+    add("composed_long", composed, test_long);
 
     return t.summary();
 }

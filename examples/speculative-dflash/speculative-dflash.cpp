@@ -1,4 +1,4 @@
-// Completes one prompt with a DFlash draft, and reports where the time went.
+// Completes one prompt with tree speculation, and reports where the time went.
 
 #include "arg.h"
 #include "common.h"
@@ -45,14 +45,8 @@ struct completion {
     }
 };
 
-static void decode(llama_context * ctx, common_batch & batch) {
-    if (const int32_t status = llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, batch.get())) {
-        throw std::runtime_error(string_format("the target's pass failed with status %d", status));
-    }
-}
-
-// reads the prompt, showing each batch to the draft, and samples the first token
-static void read_prompt(completion & text, const std::function<void(const common_batch &)> & observe) {
+// reads the prompt, showing each batch to the sources, and samples the first token
+static void read_prompt(completion & text, common_tree_engine & engine) {
     const int32_t n_prompt = text.tokens.size();
     const int32_t n_batch  = llama_n_batch(text.ctx);
     const int64_t t_start  = ggml_time_us();
@@ -64,8 +58,10 @@ static void read_prompt(completion & text, const std::function<void(const common
             batch.add(text.tokens[i], i, 0, i + 1 == n_prompt);
             common_sampler_accept(text.sampler, text.tokens[i], false);
         }
-        decode(text.ctx, batch);
-        observe(batch);
+        if (const int32_t status = llama_process(text.ctx, LLAMA_PROCESS_TYPE_DECODE, batch.get())) {
+            throw std::runtime_error(string_format("the target's pass failed with status %d", status));
+        }
+        engine.observe(batch, [&](llama_seq_id) { return n_prompt; });
 
         if (n_prompt > n_batch) {
             fprintf(stderr, "\rreading the prompt: %d of %d tokens", first + batch.size(), n_prompt);
@@ -86,15 +82,7 @@ static void read_prompt(completion & text, const std::function<void(const common
     }
 }
 
-static common_tree_stats generate_by_tree(completion & text, llama_context * ctx_dft) {
-    common_tree_engine engine(text.params.speculative, text.ctx, ctx_dft);
-
-    const llama_pos n_prompt = text.tokens.size();
-
-    engine.begin(0, text.params.sampling.seed);
-    read_prompt(text,
-                [&](const common_batch & batch) { engine.observe(batch, [&](llama_seq_id) { return n_prompt; }); });
-
+static void generate(completion & text, common_tree_engine & engine) {
     const auto sample = [&](size_t, int32_t row) {
         return common_sampler_sample(text.sampler, text.ctx, row);
     };
@@ -121,86 +109,6 @@ static common_tree_stats generate_by_tree(completion & text, llama_context * ctx
         }
         fflush(stdout);
     }
-
-    return engine.get_stats();
-}
-
-// upstream's drafter, for budget 0 and for the targets that trees do not support
-static common_tree_stats generate_by_chain(completion & text, common_params_speculative params) {
-    if (params.has_synth()) {
-        throw std::runtime_error("this program has synthetic acceptance only for trees: use llama-server for chains");
-    }
-    if (const auto type = common_context_can_seq_rm(text.ctx);
-        type == COMMON_CONTEXT_SEQ_RM_TYPE_NO || type == COMMON_CONTEXT_SEQ_RM_TYPE_FULL) {
-        throw std::runtime_error(
-            "this target's memory cannot be rolled back: use llama-server, which keeps checkpoints");
-    }
-
-    const common_speculative_ptr spec(common_speculative_init(params, 1));
-    if (!spec) {
-        throw std::runtime_error("the type of this draft is not known: pass --spec-type");
-    }
-
-    const auto observe = [&](const common_batch & batch) {
-        if (!common_speculative_process(spec.get(), batch)) {
-            throw std::runtime_error("the draft's pass failed");
-        }
-    };
-    const auto rewind = [&](llama_context * ctx) {
-        llama_memory_seq_rm(llama_get_memory(ctx), 0, text.pos_last(), -1);
-    };
-
-    read_prompt(text, observe);
-    common_speculative_begin(spec.get(), 0, { text.tokens.begin(), text.tokens.end() - 1 });
-
-    common_tree_stats stats;
-    common_batch      batch(text.ctx);
-
-    while (text.n_left() > 0) {
-        const int64_t      t0 = ggml_time_us();
-        const llama_tokens history(text.tokens.begin(), text.tokens.end() - 1);
-
-        llama_tokens chain;
-        if (text.n_left() > 1) {
-            common_speculative_get_draft_params(
-                spec.get(), 0) = { true, text.n_left() - 1, text.pos_last(), text.tokens.back(), &history, &chain };
-            common_speculative_draft(spec.get());
-            rewind(params.draft.ctx_dft);
-        }
-
-        const int64_t t1 = ggml_time_us();
-
-        batch.clear();
-        for (size_t i = 0; i <= chain.size(); ++i) {
-            batch.add(i == 0 ? text.tokens.back() : chain[i - 1], text.pos_last() + i, 0, true);
-        }
-        decode(text.ctx, batch);
-        llama_synchronize(text.ctx);
-
-        const int64_t t2 = ggml_time_us();
-
-        const llama_tokens sampled = common_sampler_sample_and_accept_n(text.sampler, text.ctx, chain);
-        for (size_t i = 0; i < sampled.size() && text.append(sampled[i]); ++i) {
-        }
-        fflush(stdout);
-
-        const int64_t t3 = ggml_time_us();
-
-        observe(batch);
-        if (!chain.empty()) {
-            common_speculative_accept(spec.get(), 0, sampled.size() - 1);
-        }
-        rewind(text.ctx);
-        rewind(params.draft.ctx_dft);
-
-        stats.count(chain.size(), sampled.size() - 1);
-        stats.t_draft_us += t1 - t0;
-        stats.t_verify_us += t2 - t1;
-        stats.t_walk_us += t3 - t2;
-        stats.t_commit_us += ggml_time_us() - t3;
-    }
-
-    return stats;
 }
 
 static void report(const common_tree_stats & s) {
@@ -242,12 +150,14 @@ static void report(const common_tree_stats & s) {
 }
 
 static void run(common_params & params) {
-    if (!params.speculative.has_dft()) {
-        throw std::invalid_argument("a draft is needed: pass one with -md DRAFT.gguf");
-    }
-
-    params.n_parallel = 1;
+    params.n_parallel                      = 1;
+    params.speculative.tree.has_own_chains = false;
     common_tree_setup(params);
+
+    if (!params.speculative.tree.enabled) {
+        throw std::invalid_argument("a draft is needed: pass one with -md DRAFT.gguf, use the target's head with "
+                                    "--spec-type draft-mtp, or lookup alone with --spec-tree-budget auto");
+    }
 
     const auto limits =
         common_speculative_get_output_limits(params.n_batch, 1, common_speculative_n_max(&params.speculative));
@@ -256,7 +166,7 @@ static void run(common_params & params) {
     params.n_outputs_max_per_seq = limits.per_seq;
 
     // trees reduce their logits on the device by themselves
-    params.sampling.backend_sampling &= !params.speculative.tree.enabled;
+    params.sampling.backend_sampling = false;
 
     llama_backend_init();
     llama_numa_init(params.numa);
@@ -268,8 +178,11 @@ static void run(common_params & params) {
 
     common_params params_dft = common_base_params_to_speculative(params);
 
-    const auto draft = common_speculative_init_from_params(params_dft, target->model(), target->context());
-    if (!draft->context()) {
+    const auto   draft = common_speculative_init_from_params(params_dft, target->model(), target->context());
+    const auto & types = params.speculative.types;
+
+    if (!draft->context() &&
+        (params.speculative.has_dft() || std::count(types.begin(), types.end(), COMMON_SPECULATIVE_TYPE_DRAFT_MTP))) {
         throw std::runtime_error("the draft '" + params_dft.model.path + "' cannot be used");
     }
 
@@ -284,15 +197,19 @@ static void run(common_params & params) {
                                                   text.tokens.size(), llama_n_ctx_seq(text.ctx)));
     }
 
-    params.speculative.draft.ctx_tgt = text.ctx;
-    params.speculative.draft.ctx_dft = draft->context();
+    common_tree_engine engine(params.speculative, text.ctx, draft->context());
 
-    const common_tree_stats stats = params.speculative.tree.enabled ? generate_by_tree(text, draft->context()) :
-                                                                      generate_by_chain(text, params.speculative);
+    engine.begin(0, params.sampling.seed);
+    read_prompt(text, engine);
+    generate(text, engine);
 
     fflush(stdout);
-    fprintf(stderr, "\n\n");
-    report(stats);
+    fprintf(stderr, "\n\nsources:");
+    for (size_t s = 0; s < engine.sources().size(); ++s) {
+        fprintf(stderr, " %s", engine.sources().info(s).name);
+    }
+    fprintf(stderr, "\n");
+    report(engine.get_stats());
 }
 
 int main(int argc, char ** argv) {

@@ -2,34 +2,145 @@
 
 #include "../../src/llama-ext.h"
 #include "llama-tree.h"
+#include "sampling.h"
+#include "server-task.h"
 #include "spec-tree-setup.h"
 #include "spec-tree.h"
+#include "speculative.h"
+
+#include <deque>
+#include <utility>
+
+static void count(server_tree_slot & slot, const common_tree_walk & walk) {
+    const size_t n_accepted = walk.path.size() - 1;
+
+    slot.stats.n_draft_tokens += walk.tree.nodes.size() - 1;
+    slot.stats.n_draft_accepted += n_accepted;
+    slot.stats.n_draft_verif_steps += 1;
+
+    slot.n_accepted_per_pos.resize(std::max(slot.n_accepted_per_pos.size(), n_accepted));
+    for (size_t pos = 0; pos < n_accepted; ++pos) {
+        slot.n_accepted_per_pos[pos]++;
+    }
+}
+
+bool server_tree_round(common_tree_engine &                                       engine,
+                       llama_context *                                            ctx,
+                       std::vector<server_tree_slot> &                            slots,
+                       const std::function<void(const std::function<void()> &)> & wait) {
+    std::deque<llama_tokens>         texts;  // without their images
+    std::vector<common_tree_request> requests;
+
+    for (const server_tree_slot & slot : slots) {
+        const llama_tokens & history =
+            slot.tokens.has_mtmd ? texts.emplace_back(slot.tokens.get_text_tokens()) : slot.tokens.get_tokens();
+
+        requests.push_back({ slot.id, slot.sampled, slot.tokens.pos_next(), history.data(), (int32_t) history.size(),
+                             slot.n_draft_max, slot.params.sampling.temp, slot.params.tree_budget, nullptr });
+    }
+
+    bool has_walked = false;
+
+    const auto guarded = [&](server_tree_slot & slot, const auto & body) {
+        try {
+            body();
+        } catch (const std::exception & e) {
+            slot.error = std::string("got exception: ") + e.what();
+        }
+    };
+
+    const auto sample = [&](size_t i, int32_t row) {
+        llama_token token = LLAMA_TOKEN_NULL;
+
+        has_walked = true;
+        guarded(slots[i], [&] { token = common_sampler_sample(slots[i].sampler, ctx, row); });
+        return token;
+    };
+
+    const auto emit = [&](size_t i, int32_t row, llama_token token) {
+        server_tree_slot & slot = slots[i];
+
+        slot.tokens.push_back(std::exchange(slot.sampled, token));
+        if (slot.error.empty()) {
+            guarded(slot, [&] { slot.has_stopped = !slot.accept(token, row); });
+        }
+        return slot.error.empty() && !slot.has_stopped;
+    };
+
+    std::string failure;
+    try {
+        if (!engine.round(requests, sample, emit, wait)) {
+            return false;
+        }
+    } catch (const std::exception & e) {
+        if (!has_walked) {
+            throw;
+        }
+        failure = e.what();  // of a commit, so the walks say whose
+    }
+
+    for (size_t i = 0; i < slots.size(); ++i) {
+        const common_tree_walk & walk = engine.get_walks()[i];
+
+        // an answer that has ended is whole, even so
+        slots[i].is_lost = walk.is_lost;
+        if (walk.is_lost && !slots[i].has_stopped) {
+            slots[i].error = failure;
+        }
+        if (!walk.path.empty()) {
+            count(slots[i], walk);
+        }
+    }
+    return true;
+}
+
+static std::string source_name(common_speculative_type type) {
+    const std::string name = common_speculative_type_to_str(type);
+
+    return string_starts_with(name, "ngram")            ? "ngram" :
+           type == COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE ? "draft" :
+           type == COMMON_SPECULATIVE_TYPE_DRAFT_MTP    ? "mtp" :
+           type == COMMON_SPECULATIVE_TYPE_DRAFT_EAGLE3 ? "eagle3" :
+                                                          "dflash";
+}
 
 server_speculation::server_speculation(const common_params &      params,
                                        const common_tree_engine * engine,
                                        int32_t                    n_chain,
                                        llama_context *            ctx_tgt,
                                        llama_context *            ctx_dft) {
+    std::vector<llama_context *> contexts;
+
     if (engine) {
         mode       = "tree";
         budget     = params.speculative.tree.budget;
         budget_max = engine->budget_max();
         window     = params.speculative.tree.window;
         lookup     = params.speculative.tree.lookup;
+        contexts   = engine->sources().contexts();
+
+        for (size_t s = 0; s < engine->sources().size(); ++s) {
+            sources.push_back(engine->sources().info(s).name);
+        }
     } else if (n_chain > 0) {
         mode   = "chain";
         budget = budget_max = n_chain;
-    }
+        contexts.assign(ctx_dft != nullptr, ctx_dft);
 
-    if (ctx_dft) {
-        const llama_model * model_dft = llama_get_model(ctx_dft);
-        const bool          is_shared = model_dft == llama_get_model(ctx_tgt);
-
-        for (const auto & [buft, size] : llama_get_memory_breakdown(ctx_dft)) {
-            n_bytes += size.total() - (is_shared ? size.model : 0);
+        for (const common_speculative_type type : params.speculative.types) {
+            if (type != COMMON_SPECULATIVE_TYPE_NONE &&
+                std::find(sources.begin(), sources.end(), source_name(type)) == sources.end()) {
+                sources.push_back(source_name(type));
+            }
         }
-        n_bytes += common_tree_target_bytes(params, model_dft, ctx_tgt);
     }
+
+    for (const llama_context * ctx : contexts) {
+        for (const auto & [buft, size] : llama_get_memory_breakdown(ctx)) {
+            n_bytes += size.total() - (llama_get_model(ctx) == llama_get_model(ctx_tgt) ? size.model : 0);
+        }
+    }
+    n_bytes += common_tree_target_bytes(params, ctx_dft ? llama_get_model(ctx_dft) : nullptr, ctx_tgt);
 
     // a chain rolls a recurrent state back from snapshots, each as large as the state
     n_bytes +=
@@ -38,8 +149,8 @@ server_speculation::server_speculation(const common_params &      params,
 
 json server_speculation::to_json() const {
     json result = {
-        { "mode", mode },     { "budget", budget },       { "budget_max", budget_max },
-        { "lookup", lookup }, { "draft_window", window }, { "memory_bytes", n_bytes },
+        { "mode", mode },           { "budget", budget },        { "budget_max", budget_max }, { "lookup", lookup },
+        { "draft_window", window }, { "memory_bytes", n_bytes }, { "sources", sources },
     };
     if (budget == COMMON_TREE_BUDGET_AUTO) {
         result["budget"] = "auto";
@@ -48,11 +159,14 @@ json server_speculation::to_json() const {
 }
 
 std::string server_speculation::to_string() const {
-    const double mib = n_bytes / 1024.0 / 1024.0;
+    const double      mib   = n_bytes / 1024.0 / 1024.0;
+    const std::string names = string_join(sources, " + ");
 
     if (mode == "tree") {
-        return string_format("trees, budget %s (at most %d nodes), lookup %s, draft window %d, %.0f MiB",
-                             common_tree_budget_str(budget).c_str(), budget_max, lookup ? "on" : "off", window, mib);
+        return string_format("trees, budget %s (at most %d nodes), from %s, draft window %d, %.0f MiB",
+                             common_tree_budget_str(budget).c_str(), budget_max, names.c_str(), window, mib);
     }
-    return mode == "chain" ? string_format("chains of at most %d tokens, %.0f MiB", budget, mib) : "off";
+    return mode == "chain" ?
+               string_format("chains of at most %d tokens, from %s, %.0f MiB", budget, names.c_str(), mib) :
+               "off";
 }

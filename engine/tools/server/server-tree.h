@@ -1,19 +1,53 @@
 #pragma once
 
-// What the server says about speculation: at start, and in /props.
+// The server's part of tree speculation: a round over its slots, and what it says about speculation.
 
 #include "server-common.h"
 
-class common_tree_engine;
+#include <functional>
 
+class common_tree_engine;
+struct task_params;
+
+// a generating slot, as a round sees it
+struct server_tree_slot {
+    llama_seq_id        id;
+    llama_token         sampled;  // not in `tokens` yet
+    int32_t             n_draft_max;
+    const task_params & params;
+    common_sampler *    sampler;
+
+    server_tokens &         tokens;
+    server_slot_stats &     stats;
+    std::vector<uint64_t> & n_accepted_per_pos;
+
+    // handles a token that was sampled from an output of the target; false on a stop condition
+    std::function<bool(llama_token token, int32_t row)> accept;
+
+    // what the round has made of it
+    bool        has_stopped = false;
+    bool        is_lost     = false;  // the target's memory no longer holds `tokens`
+    std::string error       = {};     // this slot's alone
+};
+
+// One round for all the slots, in a pass of its own. `wait` runs the part that waits for the models.
+// Returns false, having changed nothing, if the cache has no room.
+bool server_tree_round(common_tree_engine &                                       engine,
+                       llama_context *                                            ctx,
+                       std::vector<server_tree_slot> &                            slots,
+                       const std::function<void(const std::function<void()> &)> & wait);
+
+// for the line at start, and for /props
 struct server_speculation {
     std::string mode = "none";  // "tree", "chain" or "none"
+
+    std::vector<std::string> sources;
 
     int32_t budget     = 0;  // as configured; for a chain, its length
     int32_t budget_max = 0;  // as the batch size allows
     int32_t window     = 0;
     bool    lookup     = false;
-    size_t  n_bytes    = 0;  // the draft with its context, and what the target's context holds only for speculation
+    size_t  n_bytes    = 0;  // the drafts with their contexts, and what the target's context holds only for speculation
 
     server_speculation() = default;
 

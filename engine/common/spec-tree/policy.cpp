@@ -1,52 +1,7 @@
-#include "spec-tree-auto.h"
+#include "policy.h"
 
 #include <algorithm>
 #include <cmath>
-
-int32_t common_tree_calibration::bin(float prob) {
-    return (prob > 0.03f) + (prob > 0.1f) + (prob > 0.3f) + (prob > 0.6f) + (prob > 0.85f);
-}
-
-void common_tree_calibration::apply(common_tree_lattice & lattice) const {
-    // Each bin leans on the overall ratio until it has evidence of its own, so a useless draft is found out at once.
-    const float overall = (total.hits + 0.5f) / (total.expected + 0.5f);
-
-    std::array<float, std::tuple_size_v<decltype(bins)>> factors;
-    for (size_t b = 0; b < bins.size(); ++b) {
-        factors[b] = (bins[b].hits + 4.0f * overall) / (bins[b].expected + 4.0f);
-    }
-
-    for (auto & row : lattice.rows) {
-        float previous = 0.99f;
-        float rest     = 1.0f;
-        for (auto & c : row.candidates) {
-            c.prob   = std::min({ c.prob * factors[bin(c.prob)], previous, rest });
-            previous = c.prob;
-            rest -= c.prob;
-        }
-    }
-}
-
-void common_tree_calibration::learn(const common_tree_lattice::row & row, llama_token token) {
-    constexpr float  keep         = 0.995f;  // remembers about the last 200 tokens
-    constexpr size_t n_candidates = 8;
-
-    const auto fade = [](tally & t) {
-        t.hits *= keep;
-        t.expected *= keep;
-    };
-
-    fade(total);
-    std::for_each(bins.begin(), bins.end(), fade);
-
-    for (size_t i = 0; i < std::min(n_candidates, row.candidates.size()); ++i) {
-        const auto & c = row.candidates[i];
-        for (tally * t : { &total, &bins[bin(c.prob)] }) {
-            t->hits += c.token == token;
-            t->expected += c.prob;
-        }
-    }
-}
 
 const std::vector<int32_t> & common_tree_costs::sizes() {
     static const std::vector<int32_t> list = { 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256 };
@@ -118,31 +73,31 @@ double common_tree_costs::estimate(int32_t n_seqs, int32_t n_nodes) const {
     return guess < 0.0 ? -1.0 : std::min(guess, own);
 }
 
-std::vector<size_t> common_tree_choose_sizes(const std::vector<common_tree_claim> & claims,
-                                             const common_tree_costs &              costs,
-                                             double                                 t_draft_us,
-                                             bool                                   ragged,
-                                             int32_t                                n_usual) {
+common_tree_choice common_tree_choose_sizes(const std::vector<common_tree_claim> & claims,
+                                            const common_tree_costs &              costs,
+                                            double                                 t_draft_us,
+                                            bool                                   ragged,
+                                            int32_t                                n_usual) {
     const int32_t n_seqs = claims.size();
 
     std::vector<size_t> sizes;  // per tree
-    std::vector<size_t> best;
+    common_tree_choice  best;
 
     int32_t n_nodes  = 0;
-    double  n_tokens = 0.0;  // a node's probability is the chance that it yields a token
+    double  n_tokens = 0.0;
     for (const common_tree_claim & c : claims) {
-        sizes.push_back(c.is_auto ? 1 : c.tree->nodes.size());
+        sizes.push_back(c.is_auto ? 1 : c.probs.size());
         for (size_t i = 0; i < sizes.back(); ++i) {
-            n_tokens += c.tree->nodes[i].prob;
+            n_tokens += c.probs[i];
         }
         n_nodes = ragged ? n_nodes + sizes.back() : std::max<int32_t>(n_nodes, n_seqs * sizes.back());
     }
 
     const auto take = [&](size_t i) {
-        n_tokens += claims[i].tree->nodes[sizes[i]++].prob;
+        n_tokens += claims[i].probs[sizes[i]++];
     };
     const auto next_prob = [&](size_t i) {
-        return sizes[i] < claims[i].tree->nodes.size() ? claims[i].tree->nodes[sizes[i]].prob : -1.0;
+        return sizes[i] < claims[i].probs.size() ? claims[i].probs[sizes[i]] : -1.0;
     };
 
     // Where trees can differ in size, each node goes to the sequence that gains the most from it.
@@ -178,12 +133,12 @@ std::vector<size_t> common_tree_choose_sizes(const std::vector<common_tree_claim
     double best_rate = 0.0;
 
     const auto consider = [&]() {
-        const double t_round_us = t_draft_us + costs.estimate(n_seqs, n_nodes);
+        const double t_pass_us = costs.estimate(n_seqs, n_nodes);
 
         // a size that is only guessed has to promise more, for its trial costs a few slow passes
-        const double rate = n_tokens / t_round_us * (costs.is_known(n_seqs, n_nodes) ? 1.0 : 0.97);
+        const double rate = n_tokens / (t_draft_us + t_pass_us) * (costs.is_known(n_seqs, n_nodes) ? 1.0 : 0.97);
         if (n_known == 0 || rate > best_rate) {
-            best      = sizes;
+            best      = { sizes, n_tokens, t_pass_us };
             best_rate = rate;
         }
     };
@@ -206,39 +161,50 @@ std::vector<size_t> common_tree_choose_sizes(const std::vector<common_tree_claim
     return best;
 }
 
-double common_tree_gate::draft_cost_us() const {
-    return *std::min_element(t_drafts.begin(), t_drafts.end());
+double common_tree_timer::cost_us() const {
+    return *std::min_element(samples.begin(), samples.end());
 }
 
-bool common_tree_gate::should_draft(double t_plain_us) {
-    const double t_draft_us = draft_cost_us();
+bool common_tree_gate::should_run(double t_plain_us) {
+    const double t_own_us = t_first.cost_us() + mean.n_levels * t_level.cost_us();
 
-    if (n_rounds < (int64_t) t_drafts.size() || t_plain_us < 0.0 || n_tokens * t_plain_us > t_pass_us + t_draft_us) {
+    if (n_rounds < N_JUDGED || t_plain_us < 0.0 ||
+        mean.n_tokens * mean.t_without * t_plain_us > mean.n_tokens_without * (mean.t_us + t_own_us)) {
         n_wait = n_pause = 0;
         return true;
     }
 
     if (n_wait == 0) {
-        // at the longest pause, a probe costs about 1% of the time
-        const double n_longest = std::clamp(100.0 * t_draft_us / t_plain_us, 16.0, 512.0);
+        // at the longest pause, probes cost about 1% of the time
+        const double n_longest  = std::clamp(100.0 * t_probe_us / t_plain_us, 16.0, 1024.0);
+        const double n_shortest = std::max<double>(N_SOON, 16.0 * t_own_us / t_plain_us);
 
-        n_pause = std::min<int32_t>(std::max(4, 4 * n_pause), n_longest);
-        n_wait  = n_pause + 1;
+        n_pause  = std::min(std::max(n_shortest, 4.0 * n_pause), n_longest);
+        n_wait   = n_pause + 1;
+        n_recent = mean.n_tokens_without;
     }
     return --n_wait == 0;
 }
 
-void common_tree_gate::learn(double n_tokens, double t_pass_us, double t_draft_us) {
-    t_drafts[n_rounds++ % t_drafts.size()] = t_draft_us;
-
+void common_tree_gate::learn(const sample & round, double t_spent_us) {
     // a probe stands for a whole pause, and weighs more than one round among many
-    const double weight = std::max(n_pause > 0 ? 0.5 : 0.06, 2.0 / (n_rounds + 1));
+    const double weight = std::max(is_paused() ? 0.5 : 0.06, 2.0 / (++n_rounds + 1));
 
-    this->n_tokens += weight * (n_tokens - this->n_tokens);
-    this->t_pass_us += weight * (t_pass_us - this->t_pass_us);
+    for (const auto field :
+         { &sample::n_tokens, &sample::t_us, &sample::n_tokens_without, &sample::t_without, &sample::n_levels }) {
+        mean.*field += weight * (round.*field - mean.*field);
+    }
+    t_probe_us = t_spent_us;
+}
+
+void common_tree_gate::notice(double n_tokens) {
+    n_recent += 0.3 * (n_tokens - n_recent);
+
+    if (n_recent < 0.5 * mean.n_tokens_without) {
+        restart();
+    }
 }
 
 void common_tree_gate::restart() {
-    n_wait  = std::min(n_wait, N_WARM);
-    n_pause = std::min(n_pause, N_WARM);
+    n_wait = std::min(n_wait, N_SOON);
 }

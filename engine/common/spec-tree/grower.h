@@ -1,0 +1,78 @@
+#pragma once
+
+// Asks the sources that pay, grows each sequence's tree from their guesses, and learns from what came of it.
+
+#include "mixture.h"
+#include "panel.h"
+#include "policy.h"
+#include "walk.h"
+
+class common_tree_grower {
+  public:
+    // ragged: whether trees of different sizes can share a pass
+    common_tree_grower(common_tree_panel & panel, bool on_gpu, bool ragged);
+
+    // a request starts
+    void begin();
+
+    // Fills the lattices. The target's pass will have n_seqs trees: those of the walks, then idle ones.
+    void draft(std::vector<common_tree_walk> & walks, size_t n_seqs);
+
+    // Builds the trees, adds levels while they pay, and cuts the trees to the best size.
+    void grow(std::vector<common_tree_walk> & walks);
+
+    // shows the sources the accepted paths
+    void observe(const std::vector<common_tree_run> & runs, const std::vector<common_tree_walk> & walks);
+
+    // the pass had n_nodes nodes, and took t_pass_us with its commit
+    void learn(const std::vector<common_tree_walk> & walks, int32_t n_nodes, double t_pass_us);
+
+    // what the sources have taken in this round so far
+    int64_t t_sources_us() const;
+
+  private:
+    // one source's part
+    struct turn {
+        common_tree_gate gate;
+
+        bool    ran        = false;  // in this round
+        bool    can_expand = false;
+        int32_t n_levels   = 0;
+        int64_t t_first_us = 0;
+        int64_t t_round_us = 0;
+
+        int64_t t_spent_us = 0;  // since the gate last learned
+    };
+
+    common_tree_mixture & mixture_of(const common_tree_walk & w);
+
+    template <typename F> int64_t timed(size_t s, F body);
+
+    void calibrate(common_tree_walk & w, size_t s, size_t first_row);
+    void build(common_tree_walk & w);
+    bool add_level(std::vector<common_tree_walk> & walks, size_t s);
+    bool level_pays(const std::vector<common_tree_walk> &    walks,
+                    size_t                                   s,
+                    const std::vector<std::vector<double>> & gains);
+    void judge(const std::vector<common_tree_walk> & walks, size_t s, double n_tokens, double t_pass_us);
+
+    static common_tree_claim claim_of(const common_tree_walk & w, const common_tree & tree);
+
+    common_tree_choice choose(std::vector<common_tree_claim> claims, double t_draft_us) const;
+
+    // of the sources that have run in this round, but for source `without`
+    double usual_cost_us(size_t without = SIZE_MAX) const;
+
+    common_tree_panel & panel;
+
+    const bool    ragged;
+    const bool    on_gpu;
+    const int32_t n_usual;
+
+    size_t n_seqs = 0;
+
+    std::vector<turn> turns;
+
+    common_tree_costs                  costs;
+    std::array<common_tree_mixture, 4> mixtures;  // by temperature
+};

@@ -1,0 +1,71 @@
+#pragma once
+
+// What the sources' probabilities are worth, alone and together. Learned from the tokens that the target samples.
+
+#include "lattice.h"
+
+#include <map>
+
+// Maps probabilities to rates of acceptance.
+class common_tree_calibration {
+  public:
+    // The probabilities count as true until about `trust` hits were expected of them.
+    explicit common_tree_calibration(float trust = 0.5f) : trust(trust) {}
+
+    float rate(float prob) const;
+
+    // keeps the order of the row, and the old figures in `raw`
+    void apply(common_tree_lattice::row & row) const;
+
+    // the target sampled `token` where the source proposed this row, which has been through apply()
+    void learn(const common_tree_lattice::row & row, llama_token token);
+
+    // learn() in parts: fade once per sampled token, then count candidates
+    void fade();
+    void count(float prob, bool hit);
+
+  private:
+    struct tally {
+        float hits     = 0.0f;
+        float expected = 0.0f;
+    };
+
+    static int32_t bin(float prob);
+
+    float                trust;
+    tally                total;
+    std::array<tally, 6> bins;
+};
+
+// The sources together, for one range of temperatures.
+//
+// Where several have a row for a node, each counts by the odds of its best candidate, and lends the probability that it
+// leaves unlisted to the others' candidates. The result is calibrated again by which sources put a token first: that
+// learns what agreement is worth, and what a token is worth that only one source adds.
+class common_tree_mixture {
+  public:
+    void calibrate(size_t source, common_tree_lattice::row & row) const { own[source].apply(row); }
+
+    // The candidates that follow a node, from calibrated lattices: a source's own row, `scratch`, or null for none.
+    const common_tree_lattice::row * mix(const std::vector<common_tree_lattice> & lattices,
+                                         const common_tree_cursors &              rows,
+                                         common_tree_lattice::row &               scratch) const;
+
+    // the target sampled `token` at that node
+    void learn(const std::vector<common_tree_lattice> & lattices, const common_tree_cursors & rows, llama_token token);
+
+  private:
+    struct pooled {
+        llama_token token;
+        float       prob;
+        uint32_t    support;  // the sources that have a row, and those that put this token first
+    };
+
+    // best first
+    static std::vector<pooled> pool(const std::vector<common_tree_lattice> & lattices,
+                                    const common_tree_cursors &              rows);
+
+    std::array<common_tree_calibration, COMMON_TREE_SOURCES_MAX> own;
+
+    std::map<uint32_t, common_tree_calibration> by_support;
+};

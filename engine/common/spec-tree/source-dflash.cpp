@@ -1,0 +1,192 @@
+// DFlash and DFlash2: one pass guesses a whole block, from the target's features of the text so far.
+
+#include "cache.h"
+#include "draft.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace {
+
+constexpr int32_t N_CANDIDATES  = 64;  // per position
+constexpr int32_t N_INJECT_STEP = 16;
+
+class source_dflash : public common_tree_source, public common_tree_cache {
+  public:
+    source_dflash(const common_tree_env & env, const llama_model * model) :
+        common_tree_source({ "dflash", common_dflash_block_size(model) - 1, /*.is_free =*/false }),
+        common_tree_cache(env, env.ctx_dft, /*n_sinks =*/0),
+        ctx_tgt(env.ctx_tgt),
+        taps(common_tree_taps(model)),
+        n_embd(llama_model_n_embd(model)),
+        selector_top_k(llama_model_dflash_selector_top_k(model)),
+        mask_token(llama_vocab_mask(llama_model_get_vocab(model))) {
+        for (const int32_t tap : taps) {
+            llama_set_embeddings_layer_inp(ctx_tgt, tap, true);
+        }
+
+        // the device buffer has each layer once, in ascending order
+        if (std::adjacent_find(taps.begin(), taps.end(), std::greater_equal<>()) == taps.end()) {
+            llama_set_embeddings_layer_inp_dev(ctx_tgt, true);
+            on_device = llama_supports_embd_row(ctx);
+        }
+        if (!on_device) {
+            llama_set_embeddings_layer_inp_dev(ctx_tgt, false);
+            features.resize(llama_n_batch(ctx) * taps.size() * n_embd);
+        }
+
+        llama_set_embeddings_nextn(ctx, selector_top_k > 0, /*masked =*/false);
+        llama_set_causal_attn(ctx, common_tree_meta(model, "dflash.attention.causal", "false") == "true");
+    }
+
+    ~source_dflash() override {
+        llama_synchronize(ctx);
+
+        llama_set_embeddings_layer_inp_dev(ctx_tgt, false);
+        for (const int32_t tap : taps) {
+            llama_set_embeddings_layer_inp(ctx_tgt, tap, false);
+        }
+    }
+
+    common_tree_cache * cache() override { return this; }
+
+    void observe(const std::vector<common_tree_run> & runs, common_tree_phase phase) override {
+        if (phase == common_tree_phase::PAUSE) {
+            return;
+        }
+
+        const bool is_round = phase == common_tree_phase::ROUND;
+
+        size_t n_padded = 0;
+        for (size_t i = 0; is_round && fixed_shapes && i < runs.size(); ++i) {
+            n_padded = std::max<size_t>(n_padded, GGML_PAD(runs[i].rows.size(), N_INJECT_STEP));
+        }
+
+        for (const common_tree_run & r : runs) {
+            const size_t n_skip = std::clamp<int64_t>(slide(r) - r.pos, 0, r.rows.size());
+
+            // the target may have been rewound
+            remove(r.seq_id, r.pos, -1);
+
+            for (size_t i = n_skip; n_skip < r.rows.size() && i < std::max(r.rows.size(), n_padded); ++i) {
+                add_feature(r.seq_id, r.pos + i, r.rows[std::min(i, r.rows.size() - 1)]);
+
+                if (pass.batch.size() == (int32_t) llama_n_batch(ctx)) {
+                    decode(is_round, 0);
+                }
+            }
+
+            // outside a round, a sequence can have several runs, and the next one looks at the cache
+            if (!is_round) {
+                decode(false, 0);
+            }
+        }
+        decode(is_round, 0);
+
+        for (size_t i = 0; n_padded > 0 && i < runs.size(); ++i) {
+            remove(runs[i].seq_id, runs[i].pos + runs[i].rows.size(), -1);
+        }
+    }
+
+    std::vector<common_tree_lattice> propose(const std::vector<common_tree_anchor> & anchors) override {
+        for (const common_tree_anchor & a : anchors) {
+            remove(a.seq_id, a.pos, -1);
+
+            // always the whole block: its positions see each other, and the draft was trained on all of them
+            for (int32_t i = 0; i <= info.n_depth; ++i) {
+                pass.batch.add(i == 0 ? a.token : mask_token, a.pos + i, a.seq_id, selector_top_k == 0);
+            }
+        }
+
+        decode(true, N_CANDIDATES);
+
+        std::vector<common_tree_lattice> lattices;
+        for (const common_tree_anchor & a : anchors) {
+            const int32_t first = lattices.size() * (info.n_depth + 1);
+
+            lattices.push_back(selector_top_k > 0 ? read_selector(first) : read_logits(first));
+            remove(a.seq_id, a.pos, -1);
+        }
+        return lattices;
+    }
+
+  private:
+    void add_feature(llama_seq_id seq_id, llama_pos pos, int32_t row) {
+        const llama_pos sections[GGML_MROPE_SECTIONS] = { pos, pos, pos, 0 };
+
+        if (on_device) {
+            pass.batch.add_embd_row(row, sections, seq_id, false);
+            return;
+        }
+
+        float * dst = features.data() + pass.batch.size() * taps.size() * n_embd;
+        for (size_t t = 0; t < taps.size(); ++t) {
+            std::copy_n(llama_get_embeddings_layer_inp(ctx_tgt, taps[t]) + row * n_embd, n_embd, dst + t * n_embd);
+        }
+        pass.batch.add_embd({ dst, 1, taps.size() * n_embd }, sections, seq_id, false);
+    }
+
+    common_tree_lattice read_logits(int32_t first) const {
+        common_tree_lattice lattice;
+
+        for (int32_t d = 1; d <= info.n_depth; ++d) {
+            const int32_t next = d < info.n_depth ? d : common_tree_lattice::NONE;
+
+            lattice.rows.push_back(read_row(first + d, N_CANDIDATES, next));
+            lattice.rows.back().next_other = next;
+        }
+        return lattice;
+    }
+
+    // Per position the selector gives K candidates, then their scores after each of the previous position's K.
+    common_tree_lattice read_selector(int32_t first) const {
+        const int32_t K      = selector_top_k;
+        const float * packed = llama_get_embeddings_nextn(ctx) + first * n_embd;
+
+        common_tree_lattice lattice;
+
+        for (int32_t d = 0; d < info.n_depth; ++d) {
+            const float * tokens = packed + (d + 1) * n_embd;
+
+            for (int32_t previous = 0; previous < (d == 0 ? 1 : K); ++previous) {
+                const float * scores = tokens + K + previous * K;
+                const float   best   = *std::max_element(scores, scores + K);
+
+                float sum = 0.0f;
+                for (int32_t i = 0; i < K; ++i) {
+                    sum += std::exp(scores[i] - best);
+                }
+                const float log_sum = best + std::log(sum);
+
+                auto & candidates = lattice.rows.emplace_back().candidates;
+                for (int32_t i = 0; i < K; ++i) {
+                    candidates.push_back({ (llama_token) tokens[i], common_tree_probability(scores[i], log_sum),
+                                           d + 1 < info.n_depth ? 1 + d * K + i : common_tree_lattice::NONE });
+                }
+                std::sort(candidates.begin(), candidates.end(), [](const auto & a, const auto & b) {
+                    return a.prob != b.prob ? a.prob > b.prob : a.token < b.token;
+                });
+            }
+        }
+        return lattice;
+    }
+
+    llama_context * ctx_tgt;
+
+    const std::vector<int32_t> taps;
+    const size_t               n_embd;
+    const int32_t              selector_top_k;
+    const llama_token          mask_token;
+
+    bool               on_device = false;  // whether the draft reads the features where the target leaves them
+    std::vector<float> features;           // of the batch, when they pass through the host
+};
+
+}  // namespace
+
+common_tree_source_ptr common_tree_source_dflash(const common_tree_env & env) {
+    if (!env.has_draft(common_tree_draft_kind::DFLASH)) {
+        return nullptr;
+    }
+    return std::make_unique<source_dflash>(env, llama_get_model(env.ctx_dft));
+}
