@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from gguf_edit import GGUFFile
 from scratch import models_folder
 
+from training.join import join_head
+
 if TYPE_CHECKING:
     from dflash.model import DFlashDraftModel
     from transformers import Qwen3_5ForCausalLM
@@ -43,11 +45,7 @@ def mtp_f32() -> Path:
 
 @cache
 def target_with_mtp_f32() -> Path:
-    """The head inside the target's file, as published Qwen3.5 files have it."""
-    target, head = GGUFFile.load(target_f32()), GGUFFile.load(mtp_f32())
-    target.keys |= {key: value for key, value in head.keys.items() if key.startswith(f"{head.architecture}.")}
-    target.tensors |= {name: tensor for name, tensor in head.tensors.items() if name.startswith("blk.")}
-    return target.save(models_folder() / "demo-target-with-mtp-f32.gguf")
+    return join_head(target_f32(), mtp_f32(), models_folder() / "demo-target-with-mtp-f32.gguf")
 
 
 @cache

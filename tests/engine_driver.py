@@ -19,7 +19,7 @@ class Driver:
         self.llama, self.verifier = llama, make_verifier(llama, drafter)
         self.text = list(text)  # ends with the root, which is not decoded yet
         llama.eval(self.text[:-1])
-        self.verifier.observe(0, len(text) - 1, len(text) - 1)
+        self.verifier.observe(self.text[:-1], 0, len(text) - 1)
 
     def verify(self) -> None:
         self.verifier.verify(np.array(self.text, np.intc), 255, 0.0)

@@ -6,15 +6,10 @@ import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import demo_models
 import httpx
-import numpy as np
-from gguf import GGMLQuantizationType
-from gguf_edit import GGUFFile
-from scratch import models_folder
 
 from llama_cpp.dflash.bench import server
 from llama_cpp.dflash.programs import program_path
@@ -69,13 +64,3 @@ def refusal(*arguments):
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=False)
     assert result.returncode == 1, result.stderr
     return result.stdout + result.stderr
-
-
-@cache
-def useless_draft():
-    """The demo draft with its last norm scrambled: sure of itself, and never right."""
-    draft = GGUFFile.load(demo_models.DRAFT)
-    weights = draft.values("output_norm.weight")
-    signs = np.random.default_rng(0).choice([-1, 1], weights.shape)
-    draft.tensors["output_norm.weight"] = (GGMLQuantizationType.F32, (3 * weights * signs).astype(np.float32))
-    return draft.save(models_folder() / "useless-draft.gguf")

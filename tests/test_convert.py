@@ -21,7 +21,7 @@ from training import upstream_converter
 # llama.cpp's converter drops the causality of sliding layers whose window is off; test_reference.py covers those.
 CASES = [(kind, "qwen35", "f32") for kind in tiny_models.DRAFTS if kind != "mixed-window-off"]
 CASES += [("dflash2-mixed", "qwen35", type_name) for type_name in ("q8_0", "f16", "bf16")]
-CASES += [("full", family, "q8_0") for family in tiny_models.TARGETS]
+CASES += [("full", family, "q8_0") for family in tiny_models.READABLE_TARGETS]
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import demo_models
+import mixtures
 import pytest
 from servers import EXACT, serve
 
@@ -23,11 +24,14 @@ def run(*command):
 @pytest.mark.parametrize(
     ("family", "cases"),
     [
-        ("qwen35-mtp", ".*"),
+        ("qwen35-mtp", "(?!window).*"),
         ("qwen35moe", "sequences_fa1_unified1|rules"),
         ("qwen3next", "shapes_fa1_unified1|sequences_fa0_unified0|composed_sequences"),
         ("qwen3", "sequences_fa0_unified1"),
         ("llama", "shapes_fa1_unified0|sequences_fa1_unified1|long_fa1_unified1|rules"),
+        ("gemma3", "shapes_fa1_unified1|sequences_fa0_unified0|window.*|rules"),
+        ("gpt-oss", "sequences_fa1_unified1|window_evictions"),
+        ("llama4", "sequences_fa0_unified1"),
     ],
 )
 def test_every_node_equals_plain_decoding(family, cases):
@@ -37,8 +41,32 @@ def test_every_node_equals_plain_decoding(family, cases):
     assert "largest difference" in result.stdout
 
 
-def example(*flags):
-    models = ["-m", demo_models.target_f32(), "-md", demo_models.DRAFT]
+@pytest.mark.parametrize(
+    ("target", "draft", "cases"),
+    [
+        ("qwen35-mtp", "own head", ".*"),
+        ("qwen35moe-mtp", "own head", "rows.*"),
+        ("qwen35", "head beside", "rows.*"),
+        ("qwen35moe", "head beside", "rows_of_a_tree"),
+        ("llama", "eagle3", ".*"),
+        ("qwen35", "eagle3", "rows.*"),
+        ("llama", "qwen3", ".*"),
+        ("qwen3", "qwen35-mtp", ".*"),
+        ("gpt-oss", "gemma3", "rows.*|one_pass"),
+    ],
+)
+def test_a_source_gives_the_rows_of_upstreams_drafter(target, draft, cases):
+    tiny_models = pytest.importorskip("tiny_models")
+    files = {"own head": lambda _: tiny_models.target(target).gguf, "head beside": tiny_models.mtp_beside}
+    files |= {"eagle3": tiny_models.eagle3}
+    file = files[draft](target) if draft in files else tiny_models.target(draft).gguf
+    result = run(BUILD / "test-tree-sources", tiny_models.target(target).gguf, file, "2e-3", cases)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "largest difference" in result.stdout
+
+
+def example(*flags, models=None):
+    models = models or ["-m", demo_models.target_f32(), "-md", demo_models.DRAFT]
     return run(program_path("llama-speculative-dflash"), *models, "-t", "1", "--no-display-prompt", *EXACT, *flags)
 
 
@@ -61,6 +89,19 @@ def test_example_gives_plains_text(plain, budget, temperature):
     assert result.stdout == plain.complete(prompt, n_predict=48, **sampling)["content"]
     for part in ("tok/s", "tokens per round", "accepted  rounds", "verify"):
         assert part in result.stderr
+
+
+@pytest.mark.parametrize("name", mixtures.MIXTURES)
+def test_example_runs_every_source(plain, name):
+    prompt, mixture = mixtures.REPETITIVE, mixtures.MIXTURES[name]
+    flags = ["-p", prompt, "--no-escape", "-n", 32, "--temp", 0, "--spec-tree-budget", 7]
+
+    result = example(*flags, models=["-m", mixture.target(), *mixture.flags()])
+
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == plain.complete(prompt)["content"]
+    assert f"sources: {' '.join(mixture.sources)}\n" in result.stderr
+    assert float(re.search(r"([\d.]+) tokens per round", result.stderr)[1]) > 1
 
 
 @pytest.mark.parametrize("length", [1, 4.5, 16])

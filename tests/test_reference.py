@@ -73,7 +73,7 @@ def walk(driver, first_rank):
 
 
 DRAFT_CASES = [(kind, "qwen35") for kind in tiny_models.DRAFTS]
-DRAFT_CASES += [("mixed", family) for family in tiny_models.TARGETS if family != "qwen35"]
+DRAFT_CASES += [("mixed", family) for family in tiny_models.READABLE_TARGETS if family != "qwen35"]
 
 
 @pytest.mark.parametrize(("kind", "family"), DRAFT_CASES)

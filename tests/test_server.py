@@ -9,8 +9,9 @@ import numpy as np
 import openai
 import pytest
 from gguf import GGUFWriter
+from mixtures import useless
 from odd_drafts import DEFECTS, with_defect
-from servers import refusal, serve, useless_draft
+from servers import refusal, serve
 
 
 @pytest.fixture(scope="module")
@@ -232,7 +233,7 @@ def test_lookup_copies_a_passage(flags, fast):
 
 def test_useless_draft_is_stopped(plain, prompts):
     options = {"n_predict": 300, "ignore_eos": True, "temperature": 1.0, "seed": 1}
-    with serve("--no-spec-tree-lookup", draft=useless_draft()) as client:
+    with serve("--no-spec-tree-lookup", draft=useless("dflash")) as client:
         answer = client.complete(prompts[0], **options)
     assert answer["tokens"] == plain.complete(prompts[0], **options)["tokens"]
     assert answer["timings"]["draft_n"] < 150

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 from gguf_edit import GGUFFile
+from mixtures import MIXTURES
 from PIL import Image
 from servers import serve
 
@@ -46,7 +47,8 @@ def picture(seed):
     return base64.b64encode(file.getvalue()).decode()
 
 
-def test_answer_with_an_image_equals_plain(projector):
+@pytest.mark.parametrize("name", ["dflash + mtp + ngram + lookup", "small hybrid"])
+def test_answer_with_an_image_equals_plain(projector, name):
     def answers(client):
         marker = client.http.get("/props").json()["media_marker"]
         texts = [f"# {marker}\ndef size(self):\n", f"def first(items): {marker}"]
@@ -56,7 +58,7 @@ def test_answer_with_an_image_equals_plain(projector):
 
     with serve("--mmproj", projector, "-np", "1", draft=None) as client:
         want = answers(client)
-    with serve("--mmproj", projector, "--spec-tree-budget", "7") as client:
+    with MIXTURES[name].serve("--mmproj", projector, "--spec-tree-budget", "7") as client:
         got = answers(client)
 
     assert [answer["tokens"] for answer in got] == [answer["tokens"] for answer in want]

@@ -37,9 +37,12 @@ def send(client, request, hangs_up):
 
 
 def parts_at_near_tie(plain, request, got, want):
+    """Whether a nudge to one logit makes plain decoding take that token too, by its argmax or by the same draw."""
     at = next(i for i, (a, b) in enumerate(zip([*got, None], [*want, None], strict=False)) if a != b)
-    best = plain.complete(**request, n_probs=2)["completion_probabilities"][at]["top_logprobs"]
-    return best[0]["logprob"] - best[1]["logprob"] < NEAR_TIE
+    if at == min(len(got), len(want)):
+        return False
+    nudges = [[got[at], NEAR_TIE]], [[want[at], -NEAR_TIE]]
+    return any(plain.complete(**request, logit_bias=bias)["tokens"][: at + 1] == got[: at + 1] for bias in nudges)
 
 
 def run_load(count, *flags, seed=0, sampled=True):
@@ -68,12 +71,23 @@ def run_load(count, *flags, seed=0, sampled=True):
 
 @pytest.mark.parametrize("flags", [[], ["-np", "4"], ["-c", "768"]], ids=["default slots", "separate", "tight cache"])
 def test_answers_equal_serial_plain_decoding(flags):
-    run_load(40, *flags)
+    assert run_load(40, *flags)[0] <= 1
 
 
 def test_chain_survives_three_busy_slots():
     """Only greedy: at a temperature, upstream's chain draws in another order."""
-    run_load(40, "--spec-tree-budget", "0", "--spec-draft-n-max", "15", sampled=False)
+    assert run_load(40, "--spec-tree-budget", "0", "--spec-draft-n-max", "15", sampled=False)[0] <= 1
+
+
+@pytest.mark.parametrize("temperature", [0, 1.0])
+def test_a_runner_up_is_no_near_tie(temperature):
+    request = {"prompt": demo_models.prompts()[0], "n_predict": 8, "temperature": temperature, "seed": 1}
+    with serve("-np", "1", draft=None) as plain:
+        answer = plain.complete(**request, n_probs=2)
+        want = answer["tokens"]
+        for at, step in enumerate(answer["completion_probabilities"]):
+            other = next(entry["id"] for entry in step["top_logprobs"] if entry["id"] != want[at])
+            assert not parts_at_near_tie(plain, request, [*want[:at], other], want)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 from gguf_edit import GGUFFile
 
 import llama_cpp
-from llama_cpp.dflash._verifiers import DFlashVerifier
+from llama_cpp.dflash._verifiers import Verifier
 from llama_cpp.dflash.cli import main
 
 
@@ -48,7 +48,7 @@ def test_passes_on_other_target_types(name, prompts, tmp_path):
 
 def test_fails_on_a_wrong_commit(prompts, monkeypatch, capsys):
     """The planted fault keeps a sibling in place of the last accepted node."""
-    verify_round, step, commit = DFlashVerifier.verify, DFlashVerifier.step, DFlashVerifier.commit
+    verify_round, step, commit = Verifier.verify, Verifier.step, Verifier.commit
 
     def remember_root(self, history, *rest):
         self.position, self.path = len(history) - 1, [int(history[-1])]
@@ -69,9 +69,9 @@ def test_fails_on_a_wrong_commit(prompts, monkeypatch, capsys):
                 step(self, int(token))
         commit(self, n_keep)
 
-    monkeypatch.setattr(DFlashVerifier, "verify", remember_root)
-    monkeypatch.setattr(DFlashVerifier, "step", remember_step)
-    monkeypatch.setattr(DFlashVerifier, "commit", commit_sibling)
+    monkeypatch.setattr(Verifier, "verify", remember_root)
+    monkeypatch.setattr(Verifier, "step", remember_step)
+    monkeypatch.setattr(Verifier, "commit", commit_sibling)
     assert verify("--prompts", prompts) == 1
     output = capsys.readouterr().out
     assert "FAILED" in output and "NOT explained by rounding" in output

@@ -236,6 +236,8 @@ def eagle3(family: str = "llama") -> Path:
     }.items():
         draft[f"eagle3.{key}"] = value
 
+    draft["general.file_type"] = 0  # all F32
+
     d2t = np.sort(rng.choice(VOCAB_SIZE, VOCAB_SIZE * 2 // 3, replace=False)).astype(np.int64)
     matrices = {
         "fc": (WIDTH, 3 * WIDTH),

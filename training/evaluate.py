@@ -1,19 +1,24 @@
-"""Measure the shipped pair on its held-out prompts with the real engine: tokens per round, looping outputs apart."""
+"""Measure the shipped drafts on held-out prompts with the real engine: tokens per round, looping outputs apart."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
+import tempfile
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from llama_cpp import Llama, llama_cpp
-from llama_cpp.dflash import LlamaDFlashDecoding
+from llama_cpp.dflash import LlamaTreeDecoding
 from llama_cpp.dflash.bench.prompts import read_prompts
 from llama_cpp.dflash.demo import MODELS
 
+from .join import join_head
+
 LOOP_SPAN = 32
+SOURCES = ("dflash", "mtp", "lookup")
 
 
 @dataclass
@@ -34,14 +39,22 @@ def loops(tokens: Sequence[int]) -> bool:
 
 
 def measure(
-    prompts: Sequence[str], budget: int, temperature: float, n_predict: int, window: int | None = None
+    prompts: Sequence[str],
+    budget: int,
+    temperature: float,
+    n_predict: int,
+    window: int | None = None,
+    sources: Sequence[str] = ("dflash",),
 ) -> tuple[Tally, Tally]:
-    """Return the tallies of the other and of the looping outputs. Budget 0 is the chain."""
-    drafter = LlamaDFlashDecoding(MODELS / "demo-draft.gguf", budget, lookup=False, window=window)
+    """Return the tallies of the other and of the looping outputs. Budget 0 is the first source's chain."""
+    draft = MODELS / "demo-draft.gguf" if "dflash" in sources else None
+    drafter = LlamaTreeDecoding(draft, budget, mtp="mtp" in sources, lookup="lookup" in sources, window=window)
     tallies = Tally(), Tally()
-    target = str(MODELS / "demo-target.gguf")
-    options = {"n_ctx": 512 + n_predict, "n_gpu_layers": -1, "n_threads": 1, "n_threads_batch": 1}
-    with closing(Llama(target, draft_model=drafter, verbose=False, **options)) as llama:  # type: ignore[arg-type]
+    options = {"n_ctx": 512 + n_predict, "n_gpu_layers": -1, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
+    with ExitStack() as stack:
+        joined = Path(stack.enter_context(tempfile.TemporaryDirectory()), "target.gguf")
+        target = join_head(MODELS / "demo-target.gguf", MODELS / "demo-mtp.gguf", joined)
+        llama = stack.enter_context(closing(Llama(str(target), draft_model=drafter, **options)))  # type: ignore[arg-type]
         for seed, prompt in enumerate(prompts):
             llama.reset()
             llama.set_seed(seed)
@@ -64,12 +77,14 @@ def main() -> None:
     parser.add_argument("-n", "--n-predict", type=int, default=96, help="new tokens per prompt")
     parser.add_argument("--budget", type=int, default=23, help="nodes of the tree")
     parser.add_argument("--window", type=int, help="positions that the draft looks back")
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=["dflash"], help="of one tree")
     args = parser.parse_args()
 
     prompts = [str(prompt) for prompt in read_prompts(MODELS / "demo-prompts.jsonl")]
     for temperature in (0.0, 0.6):
         chains, trees = (
-            measure(prompts, budget, temperature, args.n_predict, args.window) for budget in (0, args.budget)
+            measure(prompts, budget, temperature, args.n_predict, args.window, args.sources)
+            for budget in (0, args.budget)
         )
         for kind, chain, tree in zip(("other", "looping"), chains, trees):
             print(

@@ -51,7 +51,7 @@ for type in q4_K q5_K q6_K q8_0; do
 done
 sanitize "MMQ_BATCH with stages reused" racecheck MMQ_BATCH 'q4_K,m=4098,'
 
-PYTHONPATH=$root/tests:${PYTHONPATH:-} python3 -c \
+PYTHONPATH=$root:$root/tests:${PYTHONPATH:-} python3 -c \
     'import demo_models, shutil, sys; shutil.copy(demo_models.target_f32(), sys.argv[1])' "$logs/target.gguf" || exit
 
 for cases in 'shapes.*' 'sequences.*|rules|shortlist' 'long_fa1.*' 'long_fa0.*' 'composed_s.*'; do

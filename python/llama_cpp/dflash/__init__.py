@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._states import StateError
-    from .drafters import DraftTree, LlamaDFlashDecoding, LlamaTreeDraftModel
+    from .drafters import DraftTree, LlamaDFlashDecoding, LlamaTreeDecoding, LlamaTreeDraftModel
     from .stats import DraftStats
 
-__all__ = ["DraftStats", "DraftTree", "LlamaDFlashDecoding", "LlamaTreeDraftModel", "StateError"]
+__all__ = ["DraftStats", "DraftTree", "LlamaDFlashDecoding", "LlamaTreeDecoding", "LlamaTreeDraftModel", "StateError"]
 _MODULES = {"DraftStats": ".stats", "StateError": "._states"}
 
 

@@ -40,15 +40,19 @@ class Checkpoints:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.states: dict[int, Blob] = {}
+        self.drafts: dict[int, Blob] = {}  # the sources' at some of them, since a window cannot move back either
 
     def plan(self, start: int, end: int) -> list[int]:
         """Where to stop for a checkpoint while reading a prompt from `start` to `end`."""
         positions = (end - distance for distance in DISTANCES[max(len(DISTANCES) - self.limit, 0) :])
         return [at for at in positions if at >= max(start, SHORTEST_PREFIX) and at not in self.states]
 
-    def take(self, ctx: llama_cpp.llama_context_p, position: int) -> None:
+    def take(self, ctx: llama_cpp.llama_context_p, position: int, draft: Blob | None) -> None:
         evicted = self.states.pop(self._least_useful(position)) if len(self.states) >= self.limit else None
         self.states[position] = read_sequence(ctx, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, evicted)
+        self.drafts = {
+            at: blob for at, blob in {**self.drafts, position: draft}.items() if at in self.states and blob is not None
+        }
 
     def restore(self, ctx: llama_cpp.llama_context_p, n_tokens: int) -> int:
         """Load the last state at or before `n_tokens` and return its position, or 0 if there is none."""
@@ -57,13 +61,14 @@ class Checkpoints:
             write_sequence(ctx, self.states[position], llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
             and llama_cpp.llama_memory_seq_pos_min(llama_cpp.llama_get_memory(ctx), 0) == position - 1
         ):
-            self.states.clear()
+            self.drop_after(0)
             raise RuntimeError("a checkpoint of the recurrent state is damaged, and has been dropped")
         return position
 
     def drop_after(self, n_tokens: int) -> None:
         for position in [at for at in self.states if at > n_tokens]:
             del self.states[position]
+            self.drafts.pop(position, None)
 
     def newest(self) -> dict[int, Blob]:
         """A copy, since eviction writes over a state's buffer."""

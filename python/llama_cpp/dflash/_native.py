@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from ctypes import c_bool, c_char_p, c_double, c_float, c_int32, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_float, c_int32, c_size_t, c_uint8, c_void_p
 from typing import Any
 
 from llama_cpp import llama_cpp
@@ -25,25 +25,28 @@ class Params(ctypes.Structure):
     )
 
 
+class Sources(ctypes.Structure):
+    _fields_ = (("mtp", c_bool), ("depth", c_int32), ("depth_limits_nodes", c_bool), ("ngram", c_char_p))
+
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "last_error": (c_char_p,),
     "default_params": (Params,),
     "refusal": (c_char_p, c_void_p),
-    "init": (c_void_p, c_void_p, c_char_p, Params),
+    "has_mtp": (c_bool, c_void_p),
+    "init_sources": (c_void_p, c_void_p, c_char_p, Params, Sources),
+    "source_name": (c_char_p, c_void_p, c_int32),
     "free": (None, c_void_p),
     "draft_context": (c_void_p, c_void_p),
-    "observe": (c_bool, c_void_p, c_int32, c_int32, c_int32),
+    "save": (ctypes.POINTER(c_uint8), c_void_p, ctypes.POINTER(c_size_t)),
+    "load": (c_bool, c_void_p, c_void_p, c_size_t),
+    "observe_tokens": (c_bool, c_void_p, c_void_p, c_int32, c_int32, c_int32),
     "verify": (c_int32, c_void_p, c_void_p, c_int32, c_int32, c_float),
     "verify_tree": (c_int32, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_int32),
     "step": (c_int32, c_void_p, ctypes.POINTER(c_int32)),
     "commit": (c_int32, c_void_p, c_int32),
     "get_stats": (None, c_void_p, c_void_p),
     "get_candidates": (c_int32, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_int32),
-    "chain_init": (c_void_p, c_void_p, c_char_p, Params),
-    "chain_free": (None, c_void_p),
-    "chain_draft_context": (c_void_p, c_void_p),
-    "chain_observe": (c_bool, c_void_p, c_int32, c_int32, c_int32),
-    "chain_propose": (c_int32, c_void_p, c_int32, c_int32, c_void_p, c_int32),
 }
 
 

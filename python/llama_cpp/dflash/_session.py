@@ -20,7 +20,7 @@ from llama_cpp import llama_cpp
 from llama_cpp._internals import require_open
 
 from . import _states
-from ._checkpoints import Checkpoints, read_sequence, write_sequence
+from ._checkpoints import Checkpoints
 from ._guard import guarded
 from ._states import Logits, SavedSession
 from ._verifiers import Verifier, make_verifier
@@ -66,8 +66,8 @@ class Session:
         self.llama._requires_eval = True
         self._checkpoints.drop_after(0)
         self._logits = (0, LAST_ROW)
-        if self.verifier and self.verifier.draft_context:
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.verifier.draft_context), False)
+        if self.verifier:
+            self.verifier.forget()
 
     @guarded
     def rewind(self, n_tokens: int) -> int:
@@ -87,6 +87,8 @@ class Session:
             kept = self._checkpoints.restore(llama.ctx, n_tokens)
             llama._ctx.kv_cache_seq_rm(-1, kept, -1)
             llama.n_tokens = kept
+            if self.verifier and kept in self._checkpoints.drafts:
+                self.verifier.load(self._checkpoints.drafts[kept])
         return llama.n_tokens
 
     def before_eval(self, tokens: Sequence[int]) -> Sequence[int]:
@@ -100,10 +102,11 @@ class Session:
         self._prompt_end = max(self._prompt_end, kept + len(tokens))
         return tokens
 
-    def after_decode(self, position: int, n_tokens: int) -> None:
+    def after_decode(self, position: int, tokens: Sequence[int]) -> None:
+        n_tokens = len(tokens)
         self._logits, self._has_logits = (position + n_tokens, LAST_ROW), not self._pools()
         if self.verifier:
-            self.verifier.observe(position, n_tokens, self._prompt_end)
+            self.verifier.observe(tokens, position, self._prompt_end)
         if position + n_tokens >= self._prompt_end:
             self._prompt_end = 0
 
@@ -158,8 +161,8 @@ class Session:
             checkpoints=self._checkpoints.newest(),
             drafts={},
         )
-        if verifier and verifier.draft_file and verifier.draft_context:
-            saved["drafts"][verifier.draft_file] = read_sequence(verifier.draft_context)
+        if verifier and len(sources := verifier.save()):
+            saved["drafts"][verifier.draft_file] = sources
         return saved
 
     def before_load(self, state: LlamaState) -> None:
@@ -187,13 +190,12 @@ class Session:
     def _load_draft(self, saved: SavedSession) -> None:
         """Without its part the draft starts empty: slower at first, never wrong."""
         verifier = self.verifier
-        if not (verifier and verifier.draft_context):
+        if not verifier:
             return
         drafts = _states.whole_drafts(saved)
         if drafts is None:
             warnings.warn("the draft's part of the state is damaged; going on without it", stacklevel=2)
-        elif verifier.draft_file in drafts and not write_sequence(verifier.draft_context, drafts[verifier.draft_file]):
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(verifier.draft_context), True)
+        elif verifier.draft_file in drafts and not verifier.load(drafts[verifier.draft_file]):
             warnings.warn("the draft's part of the state does not fit this draft; going on without it", stacklevel=2)
 
     @contextlib.contextmanager
@@ -262,6 +264,7 @@ class Session:
 
     def _detach_drafter(self) -> None:
         verifier, self.verifier, self._drafter, self._root = self.verifier, None, None, None
+        self._checkpoints.drafts.clear()
         if verifier:
             verifier.close()
 
@@ -310,7 +313,7 @@ class Session:
             raise ValueError("the prompt is empty, and the model adds no token of its own to start from")
         for position in self._checkpoints.plan(start, end):
             llama.eval(tokens[llama.n_tokens - start : position - start])
-            self._checkpoints.take(llama.ctx, position)
+            self._checkpoints.take(llama.ctx, position, self.verifier.save() if self.verifier else None)
         llama.eval(tokens[llama.n_tokens - start :])
         self._prompt_end = 0
         logits = self._current_logits()

@@ -30,7 +30,7 @@ class _Mismatch(StateError):
 class _Parts(TypedDict):
     logits: Logits | None
     checkpoints: dict[int, Blob]
-    drafts: dict[str, Blob]  # the draft's cache, under the name of its file
+    drafts: dict[str, Blob]  # the sources' caches, under the name of the draft's file, or under ""
 
 
 class SavedSession(_Parts, total=False):

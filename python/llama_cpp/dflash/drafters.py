@@ -23,19 +23,71 @@ def checked_int(name: str, value: object, low: int, high: int = 2**31 - 1, or_el
     return int(value)
 
 
-class LlamaDFlashDecoding(LlamaDraftModel):
-    """Draft with a DFlash model, and verify a DDTree of its guesses in each target pass.
+class LlamaTreeDecoding(LlamaDraftModel):
+    """Grow one tree from the guesses of several sources, and verify it in each target pass.
 
     The object holds only settings and statistics: each `Llama` that uses it loads the draft, and frees it on `close`.
 
     Args:
-        draft: A GGUF file, a folder with the draft's safetensors, or a Hugging Face repository id.
-        budget: Drafted tokens per round, 1 to 255; "auto" adapts it; 0 verifies the draft's top-1 chain alone.
-        lookup: Also graft continuations found earlier in the text into the tree.
-        window: Positions of context that the draft keeps. None takes the engine's default.
+        draft: A GGUF file with a DFlash draft, an MTP head, EAGLE-3, or a small model with the target's vocabulary.
+            For DFlash, also a folder with its safetensors or a Hugging Face repository id.
+        budget: Drafted tokens per round, 1 to 255; "auto" adapts it; 0 verifies the first source's top-1 chain alone.
+        mtp: Use the target's own MTP head. None does if it has one and there is no draft.
+        lookup: Also add continuations found earlier in the text.
+        ngram: llama.cpp's n-gram drafters to add, as for `--spec-type`: "ngram-mod", for example.
+        depth: The most drafted tokens on a path. None sets no limit, but 3 for a chain that takes a pass per token.
+        window: Positions of context that a draft keeps. None takes the engine's default.
         n_gpu_layers: Layers of the draft on the GPU, -1 for all. None offloads all if the target offloads any.
         synth_len: For timing only: keep this many tokens a round on average, whatever they are. The text is wrong.
+
+    Attributes:
+        sources: The names of those that run, in the `Llama` that took this object last.
     """
+
+    # also for objects that were pickled without them
+    mtp: bool | None = False
+    ngram: str | None = None
+    depth: int | None = None
+    sources: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        draft: str | os.PathLike[str] | None = None,
+        budget: int | Literal["auto"] = "auto",
+        *,
+        mtp: bool | None = None,
+        lookup: bool = True,
+        ngram: str | None = None,
+        depth: int | None = None,
+        window: int | None = None,
+        n_gpu_layers: int | None = None,
+        synth_len: float | None = None,
+    ) -> None:
+        if synth_len is not None and not 1 <= synth_len <= BUDGET_MAX + 1:
+            raise ValueError(f"synth_len must be from 1 to {BUDGET_MAX + 1}, not {synth_len!r}")
+        if not (mtp is None or isinstance(mtp, bool)):
+            raise ValueError(f"mtp must be True, False or None, not {mtp!r}: a head in a file of its own is a draft")
+        if not (ngram is None or isinstance(ngram, str)):
+            raise ValueError(f'ngram must be a type such as "ngram-mod", not {ngram!r}')
+        self.draft = None if draft is None else os.fspath(draft)
+        self.budget = budget if budget == "auto" else checked_int("budget", budget, 0, BUDGET_MAX, ' or "auto"')
+        self.mtp, self.lookup, self.ngram = mtp, lookup, ngram
+        self.depth = None if depth is None else checked_int("depth", depth, 1, BUDGET_MAX)
+        self.window = None if window is None else checked_int("window", window, 1)
+        self.n_gpu_layers = None if n_gpu_layers is None else checked_int("n_gpu_layers", n_gpu_layers, -1)
+        self.synth_len = synth_len
+
+    def __call__(self, input_ids: npt.NDArray[np.intc], /, **kwargs: Any) -> npt.NDArray[np.intc]:
+        raise TypeError("this drafter runs inside the engine: pass it to Llama(draft_model=...) instead")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.draft!r}, budget={self.budget!r})"
+
+
+class LlamaDFlashDecoding(LlamaTreeDecoding):
+    """`LlamaTreeDecoding` with a DFlash draft, and without the target's head."""
+
+    draft: str
 
     def __init__(
         self,
@@ -47,20 +99,9 @@ class LlamaDFlashDecoding(LlamaDraftModel):
         n_gpu_layers: int | None = None,
         synth_len: float | None = None,
     ) -> None:
-        if synth_len is not None and not 1 <= synth_len <= BUDGET_MAX + 1:
-            raise ValueError(f"synth_len must be from 1 to {BUDGET_MAX + 1}, not {synth_len!r}")
-        self.draft = os.fspath(draft)
-        self.budget = budget if budget == "auto" else checked_int("budget", budget, 0, BUDGET_MAX, ' or "auto"')
-        self.lookup = lookup
-        self.window = None if window is None else checked_int("window", window, 1)
-        self.n_gpu_layers = None if n_gpu_layers is None else checked_int("n_gpu_layers", n_gpu_layers, -1)
-        self.synth_len = synth_len
-
-    def __call__(self, input_ids: npt.NDArray[np.intc], /, **kwargs: Any) -> npt.NDArray[np.intc]:
-        raise TypeError("a DFlash draft reads the target's hidden states: pass it to Llama(draft_model=...) instead")
-
-    def __repr__(self) -> str:
-        return f"LlamaDFlashDecoding({self.draft!r}, budget={self.budget!r})"
+        super().__init__(
+            os.fspath(draft), budget, lookup=lookup, window=window, n_gpu_layers=n_gpu_layers, synth_len=synth_len
+        )
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,13 @@ from ..arguments import budget, comma_list, non_negative_float, positive_int
 from ..programs import program_path
 from . import measure, report, shapes
 from .prompts import Prompt, humaneval_prompts, read_prompts
+from .sources import MTP, Sources
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     real = parser.add_argument_group("your own models")
     real.add_argument("-m", "--target", type=Path, help="the target's GGUF")
-    real.add_argument("-md", "--draft", help="the DFlash draft: a GGUF, a folder or a Hugging Face id")
+    real.add_argument("-md", "--draft", help="a draft of any kind (default: lookup alone)")
     source = real.add_mutually_exclusive_group()
     source.add_argument("--prompts", type=Path, help="a .jsonl or .json file, or text with one prompt per line")
     source.add_argument("--humaneval", action="store_true", help="take the prompts from the human-eval package")
@@ -33,13 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--shape", choices=shapes.SHAPES, help="27b writes 18 GiB")
     shape.add_argument("--models-dir", type=Path, default=Path("shape-models"), help="reused (default: %(default)s)")
     shape.add_argument(
-        "--synth-len", type=non_negative_float, default=7.67, help="tokens kept per round (default: %(default)s)"
+        "--synth-len", type=non_negative_float, help="tokens kept per round (default: 7.67, or 2.8 with draft-mtp)"
     )
     shape.add_argument("--prompt-tokens", type=positive_int, default=128, help="(default: %(default)s)")
     shape.add_argument("--cache-prompt", action="store_true", help="read the prompt once per server, if it is long")
 
     runs = parser.add_argument_group("what to run; lists are comma-separated")
     runs.add_argument("--modes", type=comma_list(_mode), default="plain,chain,tree", help="(default: %(default)s)")
+    runs.add_argument("--spec-type", type=comma_list(str), default=[], help="more sources: draft-mtp, ngram-mod, ...")
+    runs.add_argument("--chain-length", type=positive_int, help="(default: 15 for DFlash, else 3)")
     runs.add_argument("--budgets", type=comma_list(budget), default="23,auto", help="(default: %(default)s)")
     runs.add_argument(
         "--temperatures", type=comma_list(non_negative_float), default="0,0.6", help="(default: %(default)s)"
@@ -85,10 +88,12 @@ def run(args: argparse.Namespace) -> int:
 def _workload(args: argparse.Namespace) -> measure.Workload:
     if args.n_predict < 2:
         raise ValueError("--n-predict must be at least 2: the first token comes from the prompt's pass")
+    if args.synth_len is None:
+        args.synth_len = 2.8 if MTP in args.spec_type else 7.67
     target, draft, prompts = _shape_inputs(args) if args.shape else _real_inputs(args)
     return measure.Workload(
         target,
-        draft,
+        Sources.of(target, draft, args.spec_type, args.chain_length),
         prompts,
         budgets=args.budgets,
         temperatures=args.temperatures,
@@ -103,7 +108,7 @@ def _workload(args: argparse.Namespace) -> measure.Workload:
     )
 
 
-def _shape_inputs(args: argparse.Namespace) -> tuple[Path, Path, list[Prompt]]:
+def _shape_inputs(args: argparse.Namespace) -> tuple[Path, Path | None, list[Prompt]]:
     if args.target or args.draft or args.prompts or args.humaneval:
         raise ValueError("--shape brings its own models and prompt: drop --target, --draft, --prompts and --humaneval")
     if not 1 <= args.synth_len <= shapes.BLOCK_SIZE:
@@ -112,14 +117,15 @@ def _shape_inputs(args: argparse.Namespace) -> tuple[Path, Path, list[Prompt]]:
         raise ValueError(f"--prompt-tokens and --n-predict do not fit in a slot's share of --ctx-size {args.ctx_size}")
     ordinary_tokens = range(shapes.SHAPES[args.shape].vocab - len(shapes.SPECIAL_TOKENS))
     prompt = random.Random(0).choices(ordinary_tokens, k=args.prompt_tokens)
-    return (*shapes.ensure_models(args.shape, args.models_dir), [prompt])
+    target, draft = shapes.ensure_models(args.shape, args.models_dir)
+    return target, None if MTP in args.spec_type and "draft-dflash" not in args.spec_type else draft, [prompt]
 
 
-def _real_inputs(args: argparse.Namespace) -> tuple[Path, Path, list[Prompt]]:
+def _real_inputs(args: argparse.Namespace) -> tuple[Path, Path | None, list[Prompt]]:
     from ..resolve import resolve_draft
 
-    if not (args.target and args.draft and (args.prompts or args.humaneval)):
-        raise ValueError("give --target, --draft and either --prompts or --humaneval; or give --shape")
+    if not (args.target and (args.prompts or args.humaneval)):
+        raise ValueError("give --target and either --prompts or --humaneval; or give --shape")
     if args.cache_prompt:
         raise ValueError("--cache-prompt goes with --shape, which has only one prompt")
     if not args.target.is_file():
@@ -127,7 +133,7 @@ def _real_inputs(args: argparse.Namespace) -> tuple[Path, Path, list[Prompt]]:
     prompts = (humaneval_prompts() if args.humaneval else read_prompts(args.prompts))[: args.limit]
     if args.chat:
         prompts = [[{"role": "user", "content": text}] if isinstance(text, str) else text for text in prompts]
-    return args.target, resolve_draft(args.draft, args.target), prompts
+    return args.target, resolve_draft(args.draft, args.target) if args.draft else None, prompts
 
 
 def _mode(text: str) -> str:

@@ -14,18 +14,18 @@ from tqdm import tqdm
 
 from .prompts import Prompt
 from .server import Server, running
+from .sources import Sources
 
 Budget = Union[int, Literal["auto"]]
 MODES = ("plain", "chain", "tree")
 AUTO_BUDGET_MAX = 63
-CHAIN_LENGTH = 15
 WARM_UP_TOKENS = 48
 
 
 @dataclass(frozen=True)
 class Workload:
     target: Path
-    draft: Path
+    sources: Sources
     prompts: Sequence[Prompt]
     budgets: Sequence[Budget]
     temperatures: Sequence[float]
@@ -54,7 +54,7 @@ class Setup:
         arguments: list[object] = ["-m", work.target, "-c", work.n_ctx, "-np", work.parallel]
         arguments += ["-ngl", 999, "--cache-ram", 0]
         if self.mode != "plain":
-            arguments += ["-md", work.draft, "--spec-type", "draft-dflash"]
+            arguments += work.sources.tree_arguments() if self.mode == "tree" else work.sources.chain_arguments()
             if work.synth_len:
                 arguments += ["--spec-synth-len", work.synth_len]
         if self.mode == "tree":  # a request can only lower the budget that the server started with
@@ -62,10 +62,8 @@ class Setup:
             arguments += work.tree_arguments
         else:  # sampling on the device is upstream's fastest setting, and so the one to beat
             arguments += ["-bs"]
-        if self.mode == "chain":
-            arguments += ["--spec-draft-n-max", CHAIN_LENGTH]
-            if self.build == "ours":
-                arguments += ["--spec-tree-budget", 0]
+        if self.mode == "chain" and self.build == "ours":
+            arguments += ["--spec-tree-budget", 0]
         return [*map(str, arguments), *work.server_arguments]
 
 
@@ -129,7 +127,7 @@ def _measure_server(server: Server, setup: Setup, work: Workload, progress: tqdm
         for run, prompt in enumerate(prompts * work.repeats):
             result.samples += _complete_on_all_slots(server, result, work, prompt, work.n_predict, run)
             progress.update()
-        _check_drafted(result)
+        _check_drafted(result, work)
         whole_reads = first_reads if work.cache_prompt else result.samples
         result.prefill_tokens_per_second = statistics.fmean(read.timings["prompt_per_second"] for read in whole_reads)
         result.gpu_mib, result.host_mib = server.gpu_mib(), server.host_mib()
@@ -170,8 +168,9 @@ def _complete_on_all_slots(
         pool.shutdown(wait=False)  # after Ctrl-C, stopping the server ends the requests
 
 
-def _check_drafted(result: Result) -> None:
+def _check_drafted(result: Result, work: Workload) -> None:
     """Refuse to report plain decoding under another name."""
-    counter = {"chain": "draft_n", "tree": "draft_rounds"}.get(result.mode)
+    # an n-gram chain may well find nothing to draft
+    counter = {"chain": "draft_n" if work.sources.has_model else None, "tree": "draft_rounds"}.get(result.mode)
     if counter and not any(sample.timings.get(counter) for sample in result.samples):
         raise RuntimeError(f"{result.label}: the server reported no {counter}, so it did not speculate")

@@ -15,7 +15,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from ..arguments import budget, positive_int
 from ..bench.prompts import Prompt, read_prompts
-from ..drafters import LlamaDFlashDecoding
+from ..drafters import LlamaTreeDecoding
 from ..stats import BUDGET_MAX
 from .measure import measure
 from .report import report
@@ -30,7 +30,12 @@ _DEFAULT_PROMPTS: list[Prompt] = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", type=Path, help="the target's GGUF file")
-    parser.add_argument("draft", metavar="DRAFT", help="a GGUF file, a checkpoint folder or a hub id")
+    parser.add_argument(
+        "draft", metavar="DRAFT", nargs="?", help="a draft of any kind (default: the target's MTP head, or else lookup)"
+    )
+    parser.add_argument("--mtp", action="store_true", default=None, help="add the target's MTP head to the draft")
+    parser.add_argument("--lookup", action="store_true", help="add continuations of repeated text")
+    parser.add_argument("--ngram", metavar="TYPES", help="add llama.cpp's n-gram drafters, such as ngram-mod")
     parser.add_argument("--prompts", type=Path, help="a .jsonl or .json file, or text with one prompt per line")
     parser.add_argument("-n", "--n-predict", type=positive_int, default=96, help="per prompt (default: %(default)s)")
     parser.add_argument("--budget", type=budget, default=23, help="nodes of the tree, or auto (default: %(default)s)")
@@ -44,8 +49,12 @@ def run(args: argparse.Namespace) -> int:
     texts = read_prompts(args.prompts) if args.prompts else _DEFAULT_PROMPTS
     with closing(_vocabulary(args.target)) as vocabulary:  # the prompts' lengths decide the size of the context
         prompts = [_tokenize(vocabulary, text, number) for number, text in enumerate(texts, 1)]
+        has_head = any(
+            key.endswith(".nextn_predict_layers") and value != "0" for key, value in vocabulary.metadata().items()
+        )
 
-    drafter = LlamaDFlashDecoding(args.draft, args.budget, lookup=False)  # so that acceptance is the draft's alone
+    lookup = args.lookup or not (args.draft or args.ngram or has_head)  # else acceptance is the draft's alone
+    drafter = LlamaTreeDecoding(args.draft, args.budget, mtp=args.mtp, lookup=lookup, ngram=args.ngram)
     llama = Llama(
         str(args.target),
         draft_model=drafter,
@@ -59,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     batch_size = 24 if args.budget == "auto" else args.budget + 1
     with closing(llama), tqdm(prompts, "Prompts", leave=False, disable=None) as progress:
         findings = measure(llama, progress, args.n_predict, batch_size)
-    return 0 if report(findings, drafter.stats) else 1
+    return 0 if report(findings, drafter.stats, drafter.sources) else 1
 
 
 def _vocabulary(path: Path) -> LlamaModel:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from statistics import fmean
 
 from ..stats import DraftStats
@@ -16,7 +17,7 @@ MISMATCH_RATE = 0.4
 _MOST_LISTED = 50
 
 
-def report(findings: Findings, stats: DraftStats) -> bool:
+def report(findings: Findings, stats: DraftStats, sources: Sequence[str] = ("dflash",)) -> bool:
     """Returns whether the check passed."""
     if not stats.rounds:
         raise ValueError("the model ended every prompt at once, so no tree ran: give other --prompts")
@@ -27,7 +28,7 @@ def report(findings: Findings, stats: DraftStats) -> bool:
 
     _print_deviations(findings, shifts)
     _print_differences(findings, allowed)
-    _print_acceptance(stats)
+    _print_acceptance(stats, sources)
 
     mean, largest = fmean(shifts[TREE]), max(shifts[TREE] + [found.margin for found in findings.differences])
     passed = mean <= allowed_mean and largest <= allowed
@@ -65,12 +66,13 @@ def _print_differences(findings: Findings, allowed: float) -> None:
         print(f"  and {len(findings.differences) - _MOST_LISTED} more")
 
 
-def _print_acceptance(stats: DraftStats) -> None:
+def _print_acceptance(stats: DraftStats, sources: Sequence[str]) -> None:
     reached = [sum(stats.histogram[depth:]) / stats.rounds for depth in range(1, max(len(stats.histogram), 2))]
-    print(f"\nAcceptance by position, over {stats.rounds} rounds of {stats.tokens_per_round:.2f} tokens:")
+    print(f"\nSources: {', '.join(sources)}")
+    print(f"Acceptance by position, over {stats.rounds} rounds of {stats.tokens_per_round:.2f} tokens:")
     print("  position " + "".join(f"{depth:5}" for depth in range(1, len(reached) + 1)))
     print("  accepted " + "".join(f"{share:5.0%}" for share in reached))
-    if reached[0] < MISMATCH_RATE:
+    if reached[0] < MISMATCH_RATE and not set(sources) <= {"lookup", "ngram"}:
         print(
             f"Warning: only {reached[0]:.0%} of rounds accept a drafted token. The text is not affected, but the draft "
             "was probably made for another model, or converted with a wrong rope base or wrong layer ids."
