@@ -1,6 +1,7 @@
 """`llama-dflash bench`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import demo_models
@@ -33,8 +34,9 @@ def test_real_models(tmp_path, capsys):
     assert (tmp_path / "out" / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_shape_times_rounds_only(tmp_path):
-    options = ["--shape", "tiny", "--models-dir", tmp_path, "--synth-len", 4, "--budgets", 23, "--modes", "tree"]
+@pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
+def test_a_shape_times_rounds_only(tmp_path, shape):
+    options = ["--shape", shape, "--models-dir", tmp_path, "--synth-len", 4, "--budgets", 23, "--modes", "tree"]
     measured = bench(tmp_path, *options, "-n", 96, "--repeats", 1, "--parallel", 2, "--cache-prompt")
     rows, samples = measured["summary"], measured["runs"][0]["samples"]
     assert len(samples) == 2 and all(sample["timings"]["prompt_n"] < 128 for sample in samples)
@@ -66,10 +68,25 @@ def test_the_27b_shape_has_the_real_files_size():
     )
 
 
-def test_random_weights_keep_activations_in_range_and_are_reused(tmp_path):
+def test_the_ud_mix_has_the_real_files_share_of_other_types():
+    read = [tensor for tensor in shapes.target_tensors(shapes.SHAPES["27b-ud"]) if "token_embd" not in tensor.name]
+    others = [tensor for tensor in read if tensor.type.name in {"IQ4_XS", "IQ4_NL", "Q3_K", "IQ3_S"}]
+    assert sum(t.n_bytes for t in others) / sum(t.n_bytes for t in read) == pytest.approx(0.36, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("mix", "types"),
+    [
+        (shapes.Q4_K_M, {"Q4_K", "Q5_K", "Q6_K", "Q8_0"}),
+        (shapes.Q3_K_M, {"Q3_K", "Q4_K", "Q6_K", "Q8_0"}),
+        (shapes.UD_Q4_K_M, {"Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ4_NL"}),
+    ],
+)
+def test_random_weights_keep_activations_in_range_and_are_reused(tmp_path, monkeypatch, mix, types):
+    monkeypatch.setitem(shapes.SHAPES, "tiny", replace(shapes.SHAPES["tiny"], mix=mix))
     target, _ = shapes.ensure_models("tiny", tmp_path)
     matrices = [t for t in gguf.GGUFReader(target).tensors if t.tensor_type.name != "F32"]
-    assert {tensor.tensor_type.name for tensor in matrices} == {"Q4_K", "Q5_K", "Q6_K", "Q8_0"}
+    assert {tensor.tensor_type.name for tensor in matrices} == types
     for tensor in matrices:
         weights = gguf.dequantize(tensor.data, tensor.tensor_type)
         scaled = weights * weights.shape[1] ** 0.5

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,37 @@ from tqdm import tqdm
 
 
 @dataclass(frozen=True)
+class Mix:
+    """The types in a quantised file."""
+
+    name: str
+    most: Type
+    favoured: Type  # of attention's values and the down projection, in some layers
+    delta: Type  # of DeltaNet's input and output
+    narrow: Type = Type.Q8_0  # of DeltaNet's alpha and beta
+    feed_forward: tuple[Type, ...] = ()  # if given, gate, up and down take these in turn, from layer to layer
+
+
+Q4_K_M = Mix("q4_k_m", Type.Q4_K, Type.Q6_K, Type.Q5_K)
+IQ4_XS = Mix("iq4_xs", Type.IQ4_XS, Type.IQ4_XS, Type.Q5_K)
+Q3_K_M = Mix("q3_k_m", Type.Q3_K, Type.Q4_K, Type.Q4_K)
+# Not the tensor list of Unsloth's UD-Q4_K_M, but its share of each kind: over a third of the bytes in IQ4_XS, IQ4_NL,
+# Q3_K and IQ3_S, with gate and up often of different types. Alpha and beta are F32, as in other files of theirs.
+_UD_TURNS = (*[Type.IQ4_XS] * 4, Type.Q4_K, Type.Q5_K, *[Type.IQ4_XS] * 3, Type.Q4_K, Type.Q6_K, Type.IQ4_XS, Type.Q5_K)
+_UD_FEED_FORWARD = tuple(type for rare in (Type.IQ4_NL, Type.Q3_K, Type.IQ3_S) for type in (*_UD_TURNS, rare))
+UD_Q4_K_M = Mix("ud-q4_k_m", Type.Q4_K, Type.Q6_K, Type.Q5_K, Type.F32, _UD_FEED_FORWARD)
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    used: int
+    ffn: int  # of each, and of the shared one
+
+
+@dataclass(frozen=True)
 class Shape:
+    model: str  # shapes with the same model and mix share one target file
     layers: int
     width: int
     ffn: int
@@ -35,17 +65,32 @@ class Shape:
     draft_heads: int
     draft_kv_heads: int
     taps: tuple[int, ...]
+    mix: Mix = Q4_K_M
+    experts: Experts | None = None  # in the target; `ffn` is then the draft's alone
+
+    @property
+    def arch(self) -> str:
+        return "qwen35moe" if self.experts else "qwen35"
 
 
-_27B = Shape(64, 5120, 17408, 248320, 24, 4, 16, 48, 5, 32, 8, taps=(2, 17, 32, 47, 62))
-# Shapes whose names agree up to a hyphen share one target file.
+_27B = Shape("27b", 64, 5120, 17408, 248320, 24, 4, 16, 48, 5, 32, 8, taps=(2, 17, 32, 47, 62))
+_TINY = Shape("tiny", 4, 256, 512, 1024, 3, 1, 1, 2, 1, 4, 1, taps=(1, 3))
 SHAPES = {
     # Qwen3.5-27B as Q4_K_M, with its MTP block, and its DFlash draft of five layers as Q8_0
     "27b": _27B,
     # the same with z-lab's later draft
     "27b-draft6": replace(_27B, draft_layers=6, taps=(2, 11, 19, 28, 36, 45, 53, 62)),
+    # other files of the same target
+    "27b-iq4_xs": replace(_27B, mix=IQ4_XS),
+    "27b-q3_k_m": replace(_27B, mix=Q3_K_M),
+    "27b-ud": replace(_27B, mix=UD_Q4_K_M),
+    # A random router spreads a tree over more experts than a trained one is likely to.
+    "35b-a3b": Shape(
+        "35b-a3b", 40, 2048, 6144, 248320, 16, 2, 16, 32, 8, 32, 4, (2, 11, 20, 29, 38), experts=Experts(256, 8, 512)
+    ),
     # for trying the benchmark itself
-    "tiny": Shape(4, 256, 512, 1024, 3, 1, 1, 2, 1, 4, 1, taps=(1, 3)),
+    "tiny": _TINY,
+    "tiny-moe": replace(_TINY, model="tiny-moe", experts=Experts(16, 2, 256)),
 }
 TARGET_HEAD, DELTA_HEAD, DRAFT_HEAD = 256, 128, 128
 CONV_WIDTH, ATTENTION_EVERY, BLOCK_SIZE = 4, 4, 16
@@ -53,6 +98,8 @@ SPECIAL_TOKENS = ("<|endoftext|>", "<|mask|>")
 
 # Weights repeat with this period, in blocks. It is a prime above any row count, so no two rows of a matrix are equal.
 _PERIOD = 262147
+# Where a block has its F16 scale, for the types in which any other bytes are valid weights.
+_SCALE_OFFSETS = {Type.Q3_K: 108, Type.IQ3_S: 0, Type.IQ4_NL: 0, Type.IQ4_XS: 0}
 
 
 @dataclass(frozen=True)
@@ -74,11 +121,11 @@ class Tensor:
 def ensure_models(name: str, folder: Path, draft_type: Type = Type.Q8_0) -> tuple[Path, Path]:
     """The target and the draft of this shape in `folder`, written unless they are there already."""
     shape = SHAPES[name]
-    target = folder / f"{name.partition('-')[0]}-target-mtp-q4_k_m.gguf"
+    target = folder / f"{shape.model}-target-mtp-{shape.mix.name}.gguf"
     draft = folder / f"{name}-draft-{draft_type.name.lower()}.gguf"
     folder.mkdir(parents=True, exist_ok=True)
     if not target.exists():
-        _write(target, "qwen35", shape, [*target_tensors(shape), *mtp_tensors(shape)], _describe_target)
+        _write(target, shape.arch, shape, [*target_tensors(shape), *mtp_tensors(shape)], _describe_target)
     if not draft.exists():
         _write(draft, "dflash", shape, list(draft_tensors(shape, draft_type)), _describe_draft)
     return target, draft
@@ -108,27 +155,36 @@ def _target_layer(shape: Shape, layer: int, attention: bool) -> Iterator[Tensor]
     channels = 2 * shape.delta_key_heads * DELTA_HEAD + values
     # Q4_K_M spends more bits on the first and last eighth of the layers, and on every third one between.
     favoured = not eighth <= layer < shape.layers - eighth or (layer - eighth) % 3 == 2
-    fine = Type.Q6_K if favoured else Type.Q4_K
+    mix = shape.mix
+    fine = mix.favoured if favoured else mix.most
     yield Tensor(f"{block}.attn_norm.weight", (width,))
     if attention:
-        yield Tensor(f"{block}.attn_q.weight", (2 * queries, width), Type.Q4_K)  # with the output gate
-        yield Tensor(f"{block}.attn_k.weight", (keys, width), Type.Q4_K)
+        yield Tensor(f"{block}.attn_q.weight", (2 * queries, width), mix.most)  # with the output gate
+        yield Tensor(f"{block}.attn_k.weight", (keys, width), mix.most)
         yield Tensor(f"{block}.attn_v.weight", (keys, width), fine)
         yield Tensor(f"{block}.attn_q_norm.weight", (TARGET_HEAD,))
         yield Tensor(f"{block}.attn_k_norm.weight", (TARGET_HEAD,))
-        yield Tensor(f"{block}.attn_output.weight", (width, queries), Type.Q4_K)
+        yield Tensor(f"{block}.attn_output.weight", (width, queries), mix.most)
     else:
-        yield Tensor(f"{block}.attn_qkv.weight", (channels, width), Type.Q5_K)
-        yield Tensor(f"{block}.attn_gate.weight", (values, width), Type.Q4_K)
-        yield Tensor(f"{block}.ssm_alpha.weight", (shape.delta_value_heads, width), Type.Q8_0)
-        yield Tensor(f"{block}.ssm_beta.weight", (shape.delta_value_heads, width), Type.Q8_0)
+        yield Tensor(f"{block}.attn_qkv.weight", (channels, width), mix.delta)
+        yield Tensor(f"{block}.attn_gate.weight", (values, width), mix.most)
+        yield _matrix(f"{block}.ssm_alpha.weight", (shape.delta_value_heads, width), mix.narrow)
+        yield _matrix(f"{block}.ssm_beta.weight", (shape.delta_value_heads, width), mix.narrow)
         yield Tensor(f"{block}.ssm_conv1d.weight", (channels, CONV_WIDTH), fill=(-0.8, 0.8))
         yield Tensor(f"{block}.ssm_a", (shape.delta_value_heads,), fill=(-0.5, -0.01))
         yield Tensor(f"{block}.ssm_dt.bias", (shape.delta_value_heads,), fill=(0.0, 0.0))
         yield Tensor(f"{block}.ssm_norm.weight", (DELTA_HEAD,))
-        yield Tensor(f"{block}.ssm_out.weight", (width, values), Type.Q5_K)
+        yield Tensor(f"{block}.ssm_out.weight", (width, values), mix.delta)
     yield Tensor(f"{block}.post_attention_norm.weight", (width,))
-    yield from _feed_forward(block, shape, Type.Q4_K, fine)
+    turns = mix.feed_forward or (mix.most, mix.most, fine)
+    types = [turns[(3 * layer + index) % len(turns)] for index in range(3)]
+    if experts := shape.experts:
+        yield _matrix(f"{block}.ffn_gate_inp.weight", (experts.count, width), Type.F32)
+        yield _matrix(f"{block}.ffn_gate_inp_shexp.weight", (width,), Type.F32)
+        yield from _feed_forward(block, width, experts.ffn, types, "_exps", (experts.count,))
+        yield from _feed_forward(block, width, experts.ffn, types, "_shexp")
+    else:
+        yield from _feed_forward(block, width, shape.ffn, types)
 
 
 def draft_tensors(shape: Shape, type: Type = Type.Q8_0) -> Iterator[Tensor]:
@@ -143,18 +199,31 @@ def draft_tensors(shape: Shape, type: Type = Type.Q8_0) -> Iterator[Tensor]:
         for projection, rows in {"q": queries, "k": keys, "v": keys}.items():
             yield Tensor(f"{block}.attn_{projection}.weight", (rows, width), type)
         yield Tensor(f"{block}.attn_output.weight", (width, queries), type)
-        yield from _feed_forward(block, shape, type, type)
+        yield from _feed_forward(block, width, shape.ffn, [type] * 3)
 
 
-def _feed_forward(block: str, shape: Shape, up: Type, down: Type) -> Iterator[Tensor]:
-    yield Tensor(f"{block}.ffn_gate.weight", (shape.ffn, shape.width), up)
-    yield Tensor(f"{block}.ffn_up.weight", (shape.ffn, shape.width), up)
-    yield Tensor(f"{block}.ffn_down.weight", (shape.width, shape.ffn), down)
+def _feed_forward(
+    block: str, width: int, ffn: int, types: Sequence[Type], suffix: str = "", stack: tuple[int, ...] = ()
+) -> Iterator[Tensor]:
+    sizes = {"gate": (ffn, width), "up": (ffn, width), "down": (width, ffn)}
+    for (projection, size), type in zip(sizes.items(), types):
+        yield Tensor(f"{block}.ffn_{projection}{suffix}.weight", (*stack, *size), type)
+
+
+def _matrix(name: str, size: tuple[int, ...], type: Type) -> Tensor:
+    """Weights that have the variance of the quantised ones even if they are F32."""
+    bound = math.sqrt(3 / size[-1])
+    return Tensor(name, size, type, fill=(-bound, bound))
 
 
 def _describe_target(writer: gguf.GGUFWriter, shape: Shape) -> None:
     _describe_attention(writer, shape.layers + 1, shape.heads, shape.kv_heads, TARGET_HEAD)
-    writer.add_uint32("qwen35.nextn_predict_layers", 1)
+    writer.add_uint32(f"{shape.arch}.nextn_predict_layers", 1)
+    if shape.experts:
+        writer.add_expert_count(shape.experts.count)
+        writer.add_expert_used_count(shape.experts.used)
+        writer.add_expert_feed_forward_length(shape.experts.ffn)
+        writer.add_expert_shared_feed_forward_length(shape.experts.ffn)
     writer.add_rope_dimension_count(64)
     writer.add_rope_dimension_sections([11, 11, 10, 0])
     writer.add_ssm_conv_kernel(CONV_WIDTH)
@@ -253,6 +322,8 @@ def _block_pool(type: Type, columns: int, count: int) -> npt.NDArray[np.uint8]:
         return gguf.quantize(rng.normal(0, columns**-0.5, (count, 1)).astype(np.float32), type)
     size = gguf.GGML_QUANT_SIZES[type][1]
     blocks = np.frombuffer(rng.bytes(count * size), np.uint8).reshape(count, size).copy()
+    if type in _SCALE_OFFSETS:
+        return _scaled_to_variance(blocks, type, 1 / columns, rng)
     levels = {Type.Q4_K: 16, Type.Q5_K: 32, Type.Q6_K: 64, Type.Q8_0: 256}[type]
     step = math.sqrt(12 / (levels**2 - 1) / columns)  # over the deviation of a uniform code
 
@@ -268,4 +339,15 @@ def _block_pool(type: Type, columns: int, count: int) -> npt.NDArray[np.uint8]:
     else:
         blocks[:, :4] = halves(step, step * (levels - 1) / 2)
         blocks[:, 4:16] = [0x01] * 8 + [0x11] * 4  # every 6-bit scale and minimum is 1
+    return blocks
+
+
+def _scaled_to_variance(
+    blocks: npt.NDArray[np.uint8], type: Type, variance: float, rng: np.random.Generator
+) -> npt.NDArray[np.uint8]:
+    """Gives all blocks a scale of one size. Its random sign cancels the codes' mean."""
+    scales = blocks[:, _SCALE_OFFSETS[type] :][:, :2]
+    scales[:] = np.ones(1, np.float16).view(np.uint8)
+    size = math.sqrt(variance / np.mean(gguf.dequantize(blocks[:1024], type) ** 2))
+    scales[:] = rng.choice([-size, size], (len(blocks), 1)).astype(np.float16).view(np.uint8)
     return blocks
