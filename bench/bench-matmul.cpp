@@ -1,9 +1,10 @@
 // Measures the quantized matrix multiplications of Qwen3.5-27B (Q4_K_M) and its Q8_0 draft on the GPU, through ggml.
 //
-//   bench-matmul [COLUMNS...]      (default: 8 16 24 32 64)
+//   bench-matmul [COLUMNS...]      (default: 1 8 16 24 32 64)
 //
 // Rates are bytes of weights over wall time, and include every kernel of the graph: quantizing the activations, adding
-// partial sums and, for "layers", the norms, gates and residuals. Each graph has far more weights than L2 holds.
+// partial sums and, for "layers", the norms, gates and residuals. Each graph has more weights than L2 holds.
+// A second table has feed-forward networks of the 27B's shape in each type that the batch kernel takes.
 // Nothing is timed unless the GPU first agrees with the CPU backend and is as accurate on heavy-tailed activations.
 
 #include "ggml-alloc.h"
@@ -36,6 +37,18 @@ constexpr ggml_type Q5_K = GGML_TYPE_Q5_K;
 constexpr ggml_type Q6_K = GGML_TYPE_Q6_K;
 constexpr ggml_type Q8_0 = GGML_TYPE_Q8_0;
 
+constexpr ggml_type TYPES[] = { GGML_TYPE_Q2_K,
+                                GGML_TYPE_IQ3_XXS,
+                                GGML_TYPE_IQ3_S,
+                                GGML_TYPE_Q3_K,
+                                GGML_TYPE_IQ4_XS,
+                                GGML_TYPE_IQ4_NL,
+                                GGML_TYPE_Q4_0,
+                                Q4_K,
+                                Q5_K,
+                                Q6_K,
+                                Q8_0 };
+
 // Matrices that share their input.
 using group = std::vector<ggml_tensor *>;
 
@@ -67,10 +80,14 @@ const std::vector<char> & weight_pool(ggml_type type) {
         std::mt19937                    rng(type);
         std::normal_distribution<float> distribution(0.0f, 0.015f);
 
-        std::vector<float> values(4099 * 256);
+        std::vector<float> values(521 * 256);
         std::generate(values.begin(), values.end(), [&] { return distribution(rng); });
         pool.resize(ggml_row_size(type, values.size()));
         ggml_quantize_chunk(type, values.data(), pool.data(), 0, 1, values.size(), nullptr);
+        while (pool.size() < (1 << 22)) {
+            const std::vector<char> copy = pool;
+            pool.insert(pool.end(), copy.begin(), copy.end());
+        }
     }
     return pool;
 }
@@ -87,11 +104,12 @@ struct model {
 
     std::vector<layer> layers;
     std::vector<layer> draft;
+    std::vector<layer> by_type;  // a feed-forward network of each type
     group              head;
     group              probes;  // a small matrix of each type
     ggml_tensor *      values;  // activations and norm weights are views of it
 
-    model(ggml_backend_t backend, int n_layers, int n_draft_layers, int64_t n_vocab) {
+    model(ggml_backend_t backend, int n_layers, int n_draft_layers, int64_t n_vocab, int64_t n_ff_by_type) {
         const auto mat = [&](ggml_type type, int64_t nrows, int64_t k = N_EMBD) {
             return ggml_new_tensor_2d(ctx.get(), type, k, nrows);
         };
@@ -118,8 +136,14 @@ struct model {
             l.down      = { mat(Q8_0, N_EMBD, N_FF) };
             draft.push_back(l);
         }
+        for (const ggml_type type : TYPES) {
+            layer l = {};
+            l.up    = { mat(type, n_ff_by_type), mat(type, n_ff_by_type) };
+            l.down  = { mat(type, N_EMBD, n_ff_by_type) };
+            by_type.push_back(l);
+            probes.push_back(mat(type, 199));
+        }
         head   = { mat(Q6_K, n_vocab) };
-        probes = { mat(Q4_K, 199), mat(Q5_K, 199), mat(Q6_K, 199), mat(Q8_0, 199) };
         values = mat(GGML_TYPE_F32, 512, N_FF);
 
         buffer.reset(ggml_backend_alloc_ctx_tensors(ctx.get(), backend));
@@ -175,13 +199,20 @@ struct graph {
         }
     }
 
+    ggml_tensor * norm(ggml_tensor * t) {
+        return ggml_mul(ctx.get(), ggml_rms_norm(ctx.get(), t, 1e-6f), values(t->ne[0], 1));
+    }
+
+    // Returns the new residual.
+    ggml_tensor * add_feed_forward(const layer & l, ggml_tensor * residual) {
+        const group up = multiply(l.up, norm(residual));
+        return ggml_add(ctx.get(), multiply(l.down, ggml_swiglu_split(ctx.get(), up[0], up[1]))[0], residual);
+    }
+
     // The target's layers, with a slice of the first product in place of attention or DeltaNet.
     ggml_tensor * add_layers(size_t n_layers) {
         ggml_context * c = ctx.get();
 
-        const auto norm = [&](ggml_tensor * t) {
-            return ggml_mul(c, ggml_rms_norm(c, t, 1e-6f), values(t->ne[0], 1));
-        };
         const auto heads = [&](ggml_tensor * t, int64_t size, int64_t stride) {
             return ggml_view_3d(c, t, size, N_INNER / size, ncols, stride * sizeof(float), t->nb[1], 0);
         };
@@ -199,10 +230,7 @@ struct graph {
                 cur = ggml_mul(c, norm(heads(in[0], 128, 128)), ggml_silu(c, heads(in[1], 128, 128)));
                 cur = ggml_reshape_2d(c, cur, N_INNER, ncols);
             }
-            residual = ggml_add(c, multiply(l.out, cur)[0], residual);
-
-            const group up = multiply(l.up, norm(residual));
-            residual       = ggml_add(c, multiply(l.down, ggml_swiglu_split(c, up[0], up[1]))[0], residual);
+            residual = add_feed_forward(l, ggml_add(c, multiply(l.out, cur)[0], residual));
         }
         ggml_build_forward_expand(gf, residual);
         return residual;
@@ -279,7 +307,7 @@ bool check(ggml_backend_t gpu, const model & m_gpu) {
     constexpr int64_t ncols    = 24;
 
     const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
-    const model            m_cpu(cpu.get(), n_layers, 0, 1);
+    const model            m_cpu(cpu.get(), n_layers, 0, 1, 256);
 
     bool ok = true;
     for (size_t i = 0; i < m_cpu.probes.size(); ++i) {
@@ -307,6 +335,29 @@ bool check(ggml_backend_t gpu, const model & m_gpu) {
     return ok && difference < 0.2;
 }
 
+void print_types(ggml_backend_t gpu, const model & m, const std::vector<int64_t> & column_counts) {
+    printf("\n%7s", "columns");
+    for (const ggml_type type : TYPES) {
+        printf(" %7s", ggml_type_name(type));
+    }
+    printf("   (TB/s)\n");
+
+    for (const int64_t ncols : column_counts) {
+        printf("%7d", int(ncols));
+        for (const layer & l : m.by_type) {
+            graph g(gpu, m, ncols);
+
+            ggml_tensor * residual = g.values(N_EMBD, ncols);
+            for (int i = 0; i < N_LAYERS; ++i) {
+                residual = g.add_feed_forward(l, residual);
+            }
+            ggml_build_forward_expand(g.gf, residual);
+            printf(" %7.2f", 1e-12 * g.weight_bytes / g.seconds());
+        }
+        printf("\n");
+    }
+}
+
 }  // namespace
 
 int main(int argc, char ** argv) {
@@ -319,7 +370,7 @@ int main(int argc, char ** argv) {
         }
     }
     if (column_counts.empty()) {
-        column_counts = { 8, 16, 24, 32, 64 };
+        column_counts = { 1, 8, 16, 24, 32, 64 };
     }
 
     ggml_time_init();
@@ -331,7 +382,7 @@ int main(int argc, char ** argv) {
     }
     printf("%s\n", ggml_backend_dev_description(ggml_backend_get_device(gpu.get())));
 
-    const model m(gpu.get(), N_LAYERS, 5, N_VOCAB);
+    const model m(gpu.get(), N_LAYERS, 5, N_VOCAB, N_FF);
     if (!check(gpu.get(), m)) {
         fprintf(stderr, "the GPU's results are wrong\n");
         return 1;
@@ -365,4 +416,5 @@ int main(int argc, char ** argv) {
         }
         printf("\n");
     }
+    print_types(gpu.get(), m, column_counts);
 }

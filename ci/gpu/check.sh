@@ -43,13 +43,19 @@ sanitize GATED_DELTA_NET_TREE racecheck GATED_DELTA_NET_TREE 'S=(32|128),H_k=2,H
 sanitize TOP_LOGITS racecheck TOP_LOGITS
 sanitize FLASH_ATTN_TREE racecheck FLASH_ATTN_TREE 'D=256.*n_nodes=(7|9),|D=128.*n_nodes=(5|33),.*type_K=q4_0'
 
-matmuls=MMQ_BATCH,MMQ_BATCH_FUSED
-start MMQ_BATCH ops "$bin/test-backend-ops" -o "$matmuls" -j 4
-for type in q4_K q5_K q6_K q8_0; do
-    sanitize "MMQ_BATCH $type" memcheck "$matmuls" "$type.*(m=(129|153|184|4098),|n_tokens=(5|70),)"
-    sanitize "MMQ_BATCH $type" racecheck "$matmuls" "$type.*(m=(129|184),|n_tokens=5,)"
+# On Ampere and newer, these cases also require the batch kernel's rounding, its bits and its fusions.
+capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader -i 0)
+((${capability%.*} < 8)) || export GGML_TEST_MMQ_BATCH=1
+
+matmuls=MMQ_BATCH,MMQ_BATCH_FUSED,MMQ_BATCH_EXPERTS
+start MMQ_BATCH ops "$bin/test-backend-ops" -o "$matmuls,MMQ_BATCH_EXACT" -j 4
+for types in 'q[48]_0|q2_K' 'q[34]_K' 'q[56]_K' 'iq3_.*' 'iq4_.*'; do
+    sanitize "MMQ_BATCH $types" memcheck "$matmuls" "=($types),.*(m=(121|129|153|184|4098),|n_tokens=(5|17|70),)"
+    sanitize "MMQ_BATCH $types" racecheck "$matmuls" "=($types),.*(m=(129|184),|n_tokens=(5|17),)"
 done
-sanitize "MMQ_BATCH with stages reused" racecheck MMQ_BATCH 'q4_K,m=4098,'
+sanitize "MMQ_BATCH with stages reused" racecheck MMQ_BATCH 'q4_K,m=52001,'
+sanitize MMQ_BATCH_EXPERTS memcheck MMQ_BATCH_EXPERTS 'n_expert=(70|512),'
+sanitize MMQ_BATCH_EXPERTS racecheck MMQ_BATCH_EXPERTS 'n_expert=70,.*n_tokens=65,shared=1'
 
 PYTHONPATH=$root:$root/tests:${PYTHONPATH:-} python3 -c \
     'import demo_models, shutil, sys; shutil.copy(demo_models.target_f32(), sys.argv[1])' "$logs/target.gguf" || exit

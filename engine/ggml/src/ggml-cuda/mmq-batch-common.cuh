@@ -3,38 +3,90 @@
 // Data layouts and launch functions shared by the mmq-batch files. As in MMQ, x are the weights and y the activations.
 //
 // A product takes two launches: mmq_batch_quantize makes y, and mmq_batch_mul multiplies up to four matrices with it.
-// The work is cut into units, a tile of rows times 256 or 128 values, and each CUDA block takes an equal run of units.
+// The work is cut into units, a tile of rows times a run of values, and each CUDA block takes an equal run of units.
 // A tile that one block covers goes straight to dst. The other tiles are left as partial sums, which their next
 // reader adds up in a fixed order: the following mmq_batch_quantize, or else mmq_batch_finish.
+//
+// The cuts follow from the matrices' shapes and types and from the device. A column therefore gets the same bits
+// whatever else is in its batch.
 
 #include "common.cuh"
 
 static constexpr int MMQ_BATCH_TILE_ROWS    = 128;
 static constexpr int MMQ_BATCH_GROUP_COLS   = 8;  // columns of one MMA
 static constexpr int MMQ_BATCH_MAX_GROUPS   = 8;  // per CUDA block; more columns take several passes
-static constexpr int MMQ_BATCH_PASS_COLS    = MMQ_BATCH_MAX_GROUPS * MMQ_BATCH_GROUP_COLS;
 static constexpr int MMQ_BATCH_MAX_COLS     = 256;
 static constexpr int MMQ_BATCH_MAX_MATRICES = 4;
 
-// 8 columns of 256 activations for the K-quants, with one scale per column as in the CPU's Q8_K.
+// The quantized types, each with its block, the values in a unit, and the relative time of a unit. That time lies
+// between the unit's bytes, the bound with few columns, and its instructions, the bound with many.
+#define MMQ_BATCH_QUANTIZED_TYPES(X)                  \
+    X(GGML_TYPE_Q4_0, block_q4_0, 32, 256, 21)        \
+    X(GGML_TYPE_Q8_0, block_q8_0, 32, 128, 16)        \
+    X(GGML_TYPE_Q2_K, block_q2_K, 256, 256, 28)       \
+    X(GGML_TYPE_Q3_K, block_q3_K, 256, 256, 27)       \
+    X(GGML_TYPE_Q4_K, block_q4_K, 256, 256, 20)       \
+    X(GGML_TYPE_Q5_K, block_q5_K, 256, 256, 22)       \
+    X(GGML_TYPE_Q6_K, block_q6_K, 256, 256, 32)       \
+    X(GGML_TYPE_IQ3_XXS, block_iq3_xxs, 256, 256, 30) \
+    X(GGML_TYPE_IQ3_S, block_iq3_s, 256, 256, 30)     \
+    X(GGML_TYPE_IQ4_NL, block_iq4_nl, 32, 256, 27)    \
+    X(GGML_TYPE_IQ4_XS, block_iq4_xs, 256, 256, 26)
+
+// F32 is for the narrow matrices that share their input with quantized ones, and for routers.
+#define MMQ_BATCH_TYPES(X) MMQ_BATCH_QUANTIZED_TYPES(X) X(GGML_TYPE_F32, float, 1, 32, 10)
+
+// One row of a unit.
+struct mmq_batch_format {
+    int nvalues;  // 0 for a type that is not supported
+    int nbytes;
+    int cost;
+
+    // What the distance between rows must be a multiple of.
+    constexpr __host__ __device__ int alignment() const { return nbytes % 16 == 0 ? 16 : nbytes & -nbytes; }
+};
+
+static constexpr __host__ __device__ mmq_batch_format mmq_batch_format_of(const ggml_type type) {
+    switch (type) {
+#define MMQ_BATCH_CASE(type, block, block_values, nvalues, cost) \
+    case type:                                                   \
+        return { nvalues, int(sizeof(block)) * nvalues / block_values, cost };
+        MMQ_BATCH_TYPES(MMQ_BATCH_CASE)
+#undef MMQ_BATCH_CASE
+        default:
+            return {};
+    }
+}
+
+// The magnitudes of 32 rounded activations add up to at most this, which bounds their sum with any weights. It costs
+// precision only where the 32 are of nearly one size, and so have the most to spare.
+static constexpr int MMQ_BATCH_MAX_Y_SUM = 2047;
+
+// The activations' scales are stored times this; see mmq-batch-dot.cuh.
+static constexpr float MMQ_BATCH_Y_GAIN = 0x1p64f;
+
+// 8 columns of 128 activations, with one scale for each sub-block of 32.
 // Lane 4*column + t of a warp finds its MMA operands at its own index, so loads have no bank conflicts.
 // Whole cache lines are copied to shared memory with the fewest L2 requests.
-struct alignas(128) mmq_batch_y_k {
-    int4  qs[4][WARP_SIZE];    // word w of qs[p] holds the 4 values from 64*p + 16*w + 4*t
-    half2 sums[WARP_SIZE][2];  // sums[lane][h] holds the sums of both halves of sub-block 4*h + t, exact in FP16
-    float d[MMQ_BATCH_GROUP_COLS];
+struct alignas(128) mmq_batch_y_q8 {
+    static constexpr int nvalues = 128;
+
+    int4   qs[2][WARP_SIZE];            // word w of qs[p] holds the 4 values from 64*p + 16*w + 4*t
+    float2 d[2][MMQ_BATCH_GROUP_COLS];  // of the two sub-blocks in qs[p], exact in TF32
+    float  sums[WARP_SIZE];             // of the rounded values of sub-block t, as TF32
 };
 
-// 8 columns of 128 activations for Q8_0, with one scale per 32 values.
-struct alignas(128) mmq_batch_y_32 {
-    int4  qs[2][WARP_SIZE];
-    float d[4][MMQ_BATCH_GROUP_COLS];
+// 8 columns of 32 activations for F32 weights.
+struct alignas(128) mmq_batch_y_f32 {
+    static constexpr int nvalues = 32;
+
+    float4 values[2][WARP_SIZE];  // values[h] holds the 4 from 16*h + 4*t
 };
 
-// The quantized activations, as arrays of [unit][column group]. A format that no matrix needs is null.
+// The activations, as arrays of [run of values][column group].
 struct mmq_batch_y {
-    mmq_batch_y_k *  y_k;
-    mmq_batch_y_32 * y_32;
+    mmq_batch_y_q8 *  q8;
+    mmq_batch_y_f32 * f32;  // null unless a matrix is F32
 
     // Quantization does not depend on a column's scale, so the factor of an RMS norm is applied to the product instead
     // and no kernel has to see a whole column. If not null: the sums of squares, [column][256 values].
@@ -49,16 +101,21 @@ struct mmq_batch_y {
     __host__ __device__ int ncols_padded() const { return npasses * ngroups * MMQ_BATCH_GROUP_COLS; }
 };
 
-// An FP32 matrix of which some tiles may still be partial sums.
+// An FP32 matrix that may still have to be added up.
 struct mmq_batch_f32 {
     float * data;
     int64_t stride_col;
     int     stride_256;  // from one run of 256 values to the next
 
-    // [CUDA block][its first tile, its last tile][column][row]; null if data is complete
+    // [CUDA block][its first tile, its last tile][column][row]; null if no tile is left as partial sums
     float * partials;
     int     units_per_tile;
     int     units_per_block;
+
+    // If not 0, each column is the sum of this many vectors that follow each other in data: the results of experts.
+    int nvectors;
+
+    bool is_complete() const { return !partials && nvectors == 0; }
 };
 
 struct mmq_batch_matrix {
@@ -71,6 +128,8 @@ struct mmq_batch_matrix {
 
     // set by mmq_batch_plan, like the partial sums of dst
     int first_block;
+
+    __host__ __device__ int ntiles() const { return (nrows + MMQ_BATCH_TILE_ROWS - 1) / MMQ_BATCH_TILE_ROWS; }
 };
 
 struct mmq_batch_product {
@@ -79,12 +138,12 @@ struct mmq_batch_product {
     int              nblocks;  // per pass
     mmq_batch_y      y;
 
-    __device__ const mmq_batch_matrix & matrix_of_block(const int block) const {
+    __device__ int matrix_of_block(const int block) const {
         int i = 0;
         while (i + 1 < nmatrices && block >= matrices[i + 1].first_block) {
             ++i;
         }
-        return matrices[i];
+        return i;
     }
 };
 
@@ -107,12 +166,19 @@ struct mmq_batch_input {
     int           norm_size;  // a whole column, or for a gated norm 32, 64, 128 or 256
 };
 
-// An upper bound on the number of floats of partial sums in a product with y.
-size_t mmq_batch_partials_size(const mmq_batch_y & y, int device);
+// The shape of ncols columns of activations, without storage.
+mmq_batch_y mmq_batch_shape(int nvalues, int ncols);
 
-// Divides the matrices of a product among the CUDA blocks.
-void mmq_batch_plan(mmq_batch_product & product, float * partials, int device);
+// As many CUDA blocks of a matrix multiplication as the GPU holds at once.
+int mmq_batch_max_blocks(int device);
+
+// Divides the matrices of a product among the CUDA blocks. partials has room for mmq_batch_partials_size floats.
+size_t mmq_batch_partials_size(const mmq_batch_y & y, int device);
+void   mmq_batch_plan(mmq_batch_product & product, float * partials, int device);
 
 void mmq_batch_quantize(const mmq_batch_input & input, const mmq_batch_y & y, cudaStream_t stream);
 void mmq_batch_mul(const mmq_batch_product & product, cudaStream_t stream);
 void mmq_batch_finish(const mmq_batch_product & product, cudaStream_t stream);
+
+// Writes the sums of src's vectors, y.ncols columns of y.nvalues, to the contiguous dst.
+void mmq_batch_add_vectors(const mmq_batch_f32 & src, const mmq_batch_y & y, float * dst, cudaStream_t stream);

@@ -1,12 +1,13 @@
-// The small kernels around the matrix multiplication of mmq-batch: both read results that may be partial sums.
+// The small kernels around the matrix multiplication of mmq-batch: all read results that may be partial sums.
 
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
 #    include "mmq-batch-common.cuh"
+#    include "mmq-batch-ptx.cuh"
 #    include "unary.cuh"
 
-// With these block sizes and the launch bounds below, a whole grid can wait on the SMs beside the matrix multiplication
-// before it. Only then can the one after it start to load weights.
+// With these block sizes and the launch bounds below, a whole grid can wait on the SMs as the matrix multiplication
+// before it ends. Only then can the one after it start to load weights.
 static constexpr int MMQ_BATCH_SMALL_NWARPS  = 4;
 static constexpr int MMQ_BATCH_FINISH_NWARPS = 8;
 
@@ -34,7 +35,11 @@ template <int nruns, int nloads> struct mmq_batch_reader {
         first  = src.data + col * src.stride_col + row / QK_K * src.stride_256 + row % QK_K;
         rest   = nullptr;
         stride = 2 * y.ncols_padded() * MMQ_BATCH_TILE_ROWS;
-        if (src.partials) {
+        if (src.nvectors) {
+            nterms = src.nvectors;
+            rest   = first;
+            stride = y.nvalues;
+        } else if (src.partials) {
             const int unit0  = row / MMQ_BATCH_TILE_ROWS * src.units_per_tile;
             const int block0 = unit0 / src.units_per_block;
 
@@ -80,9 +85,23 @@ template <int nruns, int nloads> struct mmq_batch_reader {
     }
 };
 
-// Rounds 8 values to int8, given the largest magnitude among all that share their scale.
-static __device__ __forceinline__ int2 mmq_batch_round(const float (&v)[8], const float amax) {
-    const float id = amax > 0.0f ? 127.0f / amax : 0.0f;
+// The scale of a sub-block, of which the lane has 8 values. Rounding can add 1/2 to each of the 32 magnitudes.
+static __device__ __forceinline__ float mmq_batch_scale(const float (&v)[8]) {
+    float largest = 0.0f;
+    float total   = 0.0f;
+#        pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        largest = fmaxf(largest, fabsf(v[i]));
+        total += fabsf(v[i]);
+    }
+    const float least = fmaxf(warp_reduce_max<4>(largest) * (1.0f / 127),
+                              warp_reduce_sum<4>(total) * (1.0f / (MMQ_BATCH_MAX_Y_SUM - 17)));
+    return __uint_as_float((__float_as_uint(least) + 0x1FFF) & ~0x1FFF);  // up to the next TF32
+}
+
+// Rounds 8 values to int8.
+static __device__ __forceinline__ int2 mmq_batch_round(const float (&v)[8], const float d) {
+    const float id = d > 0.0f ? __frcp_rn(d) : 0.0f;
 
     uint32_t q[2] = {};
 #        pragma unroll
@@ -194,41 +213,27 @@ __launch_bounds__(MMQ_BATCH_SMALL_NWARPS * WARP_SIZE, op == MMQ_BATCH_OP_ADD_NOR
         }
     }
 
-    float amax = 0.0f;
-#        pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        amax = fmaxf(amax, fabsf(v[i]));
-    }
-
     const int ngroups = y.npasses * y.ngroups;
     const int group   = col / MMQ_BATCH_GROUP_COLS;
     const int c       = col % MMQ_BATCH_GROUP_COLS;
 
-    if (y.y_32) {
-        mmq_batch_y_32 & out     = y.y_32[(2 * blockIdx.x + s / 4) * ngroups + group];
-        const float      amax_32 = warp_reduce_max<4>(amax);
+    const float d   = mmq_batch_scale(v);
+    const int2  q   = mmq_batch_round(v, d);
+    const float sum = warp_reduce_sum<4>(float(ggml_cuda_dp4a(q.x, 0x01010101, ggml_cuda_dp4a(q.y, 0x01010101, 0))));
 
-        ((int2 *) &out.qs[s / 2 % 2][4 * c + t])[s % 2] = mmq_batch_round(v, amax_32);
-        if (t == 0) {
-            out.d[s % 4][c] = amax_32 / 127.0f;
-        }
+    mmq_batch_y_q8 & out = y.q8[(2 * blockIdx.x + s / 4) * ngroups + group];
+
+    ((int2 *) &out.qs[s / 2 % 2][4 * c + t])[s % 2] = q;
+    if (t == 0) {
+        ((float *) &out.d[s / 2 % 2][c])[s % 2] = d * MMQ_BATCH_Y_GAIN;
+        out.sums[4 * c + s % 4]                 = mmq_batch_round_tf32(d * sum);
     }
 
-    if (y.y_k) {
-        mmq_batch_y_k & out      = y.y_k[blockIdx.x * ngroups + group];
-        const float     amax_256 = warp_reduce_max(amax);
-        const int2      q        = mmq_batch_round(v, amax_256);
+    if (y.f32) {
+        mmq_batch_y_f32 & plain = y.f32[(8 * blockIdx.x + s) * ngroups + group];
 
-        ((int2 *) &out.qs[s / 2][4 * c + t])[s % 2] = q;
-
-        const half2 sums    = __floats2half2_rn(ggml_cuda_dp4a(q.x, 0x01010101, 0), ggml_cuda_dp4a(q.y, 0x01010101, 0));
-        const half2 sums_16 = warp_reduce_sum<4>(sums);
-        if (t == 0) {
-            out.sums[4 * c + s % 4][s / 4] = sums_16;
-        }
-        if (threadIdx.x == 0) {
-            out.d[c] = amax_256 / 127.0f;
-        }
+        plain.values[0][4 * c + t] = make_float4(v[0], v[1], v[2], v[3]);
+        plain.values[1][4 * c + t] = make_float4(v[4], v[5], v[6], v[7]);
     }
 #    else
     GGML_UNUSED_VARS(in, y);
@@ -244,7 +249,7 @@ __launch_bounds__(MMQ_BATCH_FINISH_NWARPS * WARP_SIZE, mmq_batch_min_blocks(6)) 
 
     ggml_cuda_pdl_lc();
 
-    const mmq_batch_matrix & mat = product.matrix_of_block(blockIdx.x);
+    const mmq_batch_matrix & mat = product.matrices[product.matrix_of_block(blockIdx.x)];
 
     const int nk     = mat.dst.units_per_tile;
     const int block  = blockIdx.x - mat.first_block;
@@ -284,6 +289,26 @@ __launch_bounds__(MMQ_BATCH_FINISH_NWARPS * WARP_SIZE, mmq_batch_min_blocks(6)) 
 #    endif  // AMPERE_MMA_AVAILABLE
 }
 
+// A thread adds up 4 values of the column blockIdx.y.
+static __global__ void add_vectors_mmq_batch(const mmq_batch_f32 src, const mmq_batch_y y, float * dst) {
+#    ifdef AMPERE_MMA_AVAILABLE
+    ggml_cuda_pdl_lc();
+
+    const int row = blockIdx.x * QK_K + 4 * threadIdx.x;
+
+    mmq_batch_reader<1, 4> reader(src, row, blockIdx.y, y);
+    ggml_cuda_pdl_sync();
+
+    float v[4] = {};
+    reader.load();
+    reader.sum(v);
+    *(float4 *) (dst + int64_t(blockIdx.y) * y.nvalues + row) = make_float4(v[0], v[1], v[2], v[3]);
+#    else
+    GGML_UNUSED_VARS(src, y, dst);
+    NO_DEVICE_CODE;
+#    endif  // AMPERE_MMA_AVAILABLE
+}
+
 template <mmq_batch_op op>
 static void mmq_batch_launch_quantize(const mmq_batch_input & input, const mmq_batch_y & y, cudaStream_t stream) {
     const dim3 block_nums(y.nvalues / QK_K, y.ncols_padded() / MMQ_BATCH_SMALL_NWARPS, 1);
@@ -319,6 +344,11 @@ void mmq_batch_finish(const mmq_batch_product & product, cudaStream_t stream) {
     const dim3 block_nums(product.nblocks, product.y.npasses, 1);
     const dim3 block_dims(WARP_SIZE, MMQ_BATCH_FINISH_NWARPS, 1);
     ggml_cuda_kernel_launch(finish_mmq_batch, { block_nums, block_dims, 0, stream }, product);
+}
+
+void mmq_batch_add_vectors(const mmq_batch_f32 & src, const mmq_batch_y & y, float * dst, cudaStream_t stream) {
+    const dim3 block_nums(y.nvalues / QK_K, y.ncols, 1);
+    ggml_cuda_kernel_launch(add_vectors_mmq_batch, { block_nums, QK_K / 4, 0, stream }, src, y, dst);
 }
 
 #endif  // !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
