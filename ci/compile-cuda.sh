@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Compile our CUDA files for the RTX 3090 and the H100. Needs nvcc and the work trees, but no GPU.
+# Compile our CUDA files for the RTX 20, 30, 40 and 50 series. Needs nvcc and the work trees, but no GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,7 +9,14 @@ ggml=work/llama.cpp/ggml
 mkdir -p "$out"
 
 flags=(-std=c++17 -O3 -DNDEBUG -use_fast_math -extended-lambda -DGGML_CUDA_USE_GRAPHS
-       -gencode arch=compute_86,code=sm_86 -gencode arch=compute_90,code=sm_90 "-I$ggml/include" "-I$ggml/src")
+       "-I$ggml/include" "-I$ggml/src")
+
+# Our files have the same code for sm_86 and sm_89, so one pass of the front end serves both. sm_120a has all of sm_90's.
+release=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\.[0-9]*\).*/\1/p')
+newest=120a
+printf '12.8\n%s\n' "$release" | sort -VC || newest=90
+flags+=(-gencode arch=compute_75,code=sm_75 -gencode 'arch=compute_86,code=[sm_86,sm_89]'
+        -gencode "arch=compute_$newest,code=sm_$newest")
 
 # What a build with LLAMA_FATAL_WARNINGS refuses. As there, the toolkit's own headers are exempt.
 flags+=(-Werror all-warnings -isystem "$(dirname "$(realpath "$nvcc")")/../include"
@@ -19,7 +26,6 @@ flags+=(-Werror all-warnings -isystem "$(dirname "$(realpath "$nvcc")")/../inclu
 # ggml's common header includes cuBLAS's, which a minimal toolkit lacks.
 echo '#include <cublas_v2.h>' >"$out/probe.cu"
 if ! "$nvcc" -E "$out/probe.cu" >/dev/null 2>&1; then
-    release=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\.[0-9]*\).*/\1/p')
     package=nvidia-cublas
     (( ${release%.*} >= 13 )) || package+=-cu${release%.*}
     [[ -d $out/cublas ]] || pip install --quiet --no-deps --target "$out/cublas" "$package==$release.*"
@@ -27,7 +33,8 @@ if ! "$nvcc" -E "$out/probe.cu" >/dev/null 2>&1; then
 fi
 
 # Each file is compiled at its place in the work tree, beside the headers that it includes.
-(cd engine && find . -name '*.cu') | while read -r file; do
+# The slowest starts first, and the others run beside it.
+(cd engine && find . -name mmq-batch.cu && find . -name '*.cu' ! -name mmq-batch.cu) | while read -r file; do
     printf '%s\0' "work/llama.cpp/${file#./}" -o "$out/$(basename "$file").o"
 done | xargs -0 -n 3 -P "$(getconf _NPROCESSORS_ONLN)" $(command -v ccache) "$nvcc" "${flags[@]}" -c
-echo "$(find engine -name '*.cu' | wc -l) files compile for sm_86 and sm_90"
+echo "$(find engine -name '*.cu' | wc -l) files compile for sm_75, sm_86, sm_89 and sm_$newest"
