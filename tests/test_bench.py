@@ -8,6 +8,7 @@ import demo_models
 import gguf
 import numpy as np
 import pytest
+from mixtures import MIXTURES, REPETITIVE
 
 from llama_cpp.dflash import cli
 from llama_cpp.dflash.bench import report, shapes
@@ -32,6 +33,25 @@ def test_real_models(tmp_path, capsys):
     assert rows[0]["tokens_per_round"] == 1 < rows[2]["tokens_per_round"] < rows[3]["tokens_per_round"]
     assert "speed-up" in capsys.readouterr().out
     assert (tmp_path / "out" / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["own head", "head beside", "small hybrid", "lookup"])
+def test_other_sources(tmp_path, name):
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(REPETITIVE))
+    mixture = MIXTURES[name]
+    models = ["-m", mixture.target(), *(flag for flag in mixture.flags() if flag != "--no-spec-tree-lookup")]
+    options = ["--prompts", tmp_path / "prompts.jsonl", "-n", 24, "--budgets", 7, "--temperatures", 0]
+    _, chain, tree = bench(tmp_path, *models, *options)["summary"]
+    assert chain["same_text_as_plain"] == tree["same_text_as_plain"] == "1/1"
+    assert tree["tokens_per_round"] > 1
+    assert f"from {mixture.sources[0]}" in (tmp_path / "out" / "tree-ours.log").read_text(errors="replace")
+
+
+def test_a_shape_with_its_mtp_head(tmp_path):
+    options = ["--shape", "tiny", "--models-dir", tmp_path, "--spec-type", "draft-mtp", "--budgets", 15, "-n", 200]
+    options += ["--tree-args=--spec-draft-n-max 4", "--modes", "chain,tree", "--temperatures", 0, "--repeats", 1]
+    for row in bench(tmp_path, *options)["summary"]:
+        assert row["tokens_per_round"] == pytest.approx(2.8, abs=0.5)
 
 
 @pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])

@@ -1,12 +1,16 @@
 """The demo pair spread over two RPC servers on loopback, and over those and the CPU."""
 
 import contextlib
+import os
 import re
 import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import demo_models
 import pytest
+from mixtures import MIXTURES
 from servers import EXACT, free_port, refusal, serve, wait_for_port
 
 from llama_cpp.dflash.programs import program_path
@@ -89,6 +93,38 @@ def test_a_lost_server_ends_the_run(remotes, monkeypatch):
 def test_the_tensor_split_gets_no_trees(remotes):
     flags = [*remotes[1], "-ngl", "99", "-sm", "tensor"]
     assert "split mode 'tensor'" in refusal("-m", demo_models.TARGET, "-md", demo_models.DRAFT, *flags)
+
+
+def test_where_trees_are_refused_the_example_and_python_draft_chains(remotes):
+    tiny_models = pytest.importorskip("tiny_models")
+    target, draft = tiny_models.target("qwen3").gguf, tiny_models.draft("full", "qwen3").gguf
+
+    def example(*flags):
+        command = [program_path("llama-speculative-dflash"), "-m", target, "-md", target, *flags]
+        command += ["-p", "hello", "-n", "16", "--temp", "0", "-t", "1", "-c", "256"]
+        return subprocess.run(command, capture_output=True, check=True)
+
+    chains = example(*remotes[1], "-ngl", "99", "-sm", "tensor")
+    assert b"split mode 'tensor'; drafting chains instead" in chains.stderr
+    assert float(re.search(rb"([\d.]+) tokens per round", chains.stderr)[1]) > 2
+    assert chains.stdout == example().stdout
+
+    script = Path(__file__).with_name("on_a_tensor_split.py")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, script, target, draft, *remotes[1][1].split(",")], env=environment, check=True)
+
+
+@pytest.mark.parametrize("name", ["own head", "small hybrid + mtp"])
+def test_padded_levels_on_a_device_guess_as_the_cpus_do(remotes, name):
+    """Off the CPU, each level of a stepwise draft is a padded tree."""
+
+    def answer(*flags):
+        with MIXTURES[name].serve("--spec-tree-budget", "7", "--spec-draft-n-max", "4", "-np", "1", *flags) as client:
+            return client.complete(demo_models.prompts()[22], n_predict=48)
+
+    here, there = answer(), answer(*remotes[1], "-ngl", "99", "-ts", "1,1")
+    assert there["tokens"] == here["tokens"]
+    assert there["timings"]["draft_n_accepted"] == pytest.approx(here["timings"]["draft_n_accepted"], abs=1)
 
 
 def test_a_context_that_does_not_fit_gets_advice(remotes):

@@ -53,6 +53,8 @@ def folder(tmp_path):
     for name in ("target.gguf", "Qwen3.5-27B-Q4_K_M.gguf"):
         shutil.copy(demo_models.TARGET, tmp_path / name)
     shutil.copy(demo_models.DRAFT, tmp_path / "draft.gguf")
+    (tmp_path / "small.gguf").symlink_to(demo_models.TARGET)
+    (tmp_path / "target-with-mtp.gguf").symlink_to(demo_models.target_with_mtp_f32())
     shutil.copytree(demo_models.draft_checkpoint(), tmp_path / "z-lab/Qwen3.5-27B-DFlash")  # a path wins over a hub id
     (tmp_path / "prompts.jsonl").write_text(demo_models.PROMPTS.read_text("utf-8").splitlines()[0], "utf-8")
     return tmp_path
@@ -97,6 +99,12 @@ def run(command, folder, **variables):
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python_blocks(page, folder):
     run([sys.executable, "-c", "\n".join(blocks(page, "python"))], folder)
+
+
+def test_the_manuals_source_compiles(tmp_path):
+    (tmp_path / "source-echo.cpp").write_text(blocks(ROOT / "docs" / "contributing.md", "cpp")[0], "utf-8")
+    folders = [ROOT / "work/llama.cpp" / name for name in ("common/spec-tree", "common", "include", "ggml/include")]
+    run(["c++", "-std=c++17", "-fsyntax-only", *(f"-I{folder}" for folder in folders), "source-echo.cpp"], tmp_path)
 
 
 @contextlib.contextmanager

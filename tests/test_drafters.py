@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from llamas import Oracle, complete, dflash, generate, prompt
 
-from llama_cpp.dflash import DraftTree, LlamaDFlashDecoding, _native
+from llama_cpp.dflash import DraftTree, LlamaDFlashDecoding
 from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
 
 REPETITIVE = "".join(f"    self.{name} = {name}\n" for name in ("name", "value", "size", "name", "value")) + "    self."
@@ -39,43 +39,6 @@ def test_prompt_lookup_on_a_hybrid(load, n_batch):
     assert generate(llama, REPETITIVE, 48) == generate(load(), REPETITIVE, 48)
     assert 0 < lookup.stats.accepted < lookup.stats.drafted
     assert len(llama.scores) == n_batch
-
-
-def test_a_chain_still_runs_where_trees_are_refused(load, monkeypatch):
-    model = llamas.random_model("llama")
-    plain = load(model=model)
-    start = plain.tokenize(prompt().encode())
-    expected = generate(plain, start, 31)
-
-    class HalfRight(LlamaDraftModel):
-        def __call__(self, input_ids, /, **kwargs):
-            return np.array([*(start + expected)[len(input_ids) :][:2], 0, 0])
-
-    monkeypatch.setattr(_native.library(), "llama_dflash_refusal", lambda _: b"no trees here")
-    drafter = HalfRight()
-    assert generate(load(drafter, model), start, 31) == expected
-    assert drafter.stats.histogram == (0, 0, 10)
-    with pytest.raises(ValueError, match="Oracle: no trees here"):
-        load(Oracle([], 1), model)
-
-
-def test_a_dflash_draft_falls_back_to_its_chain(load, monkeypatch):
-    tiny_models = pytest.importorskip("tiny_models")
-    target, draft = tiny_models.target("qwen3").gguf, tiny_models.draft("full", "qwen3").gguf
-    sampling = {"temp": 1.0}
-
-    def run(drafter):
-        return generate(load(drafter, target, seed=1), [5, 6, 7, 8], 500, **sampling)
-
-    on_engine, fallen_back = (LlamaDFlashDecoding(draft, 0) for _ in range(2))
-    expected = run(None)
-    assert run(on_engine) == expected
-
-    monkeypatch.setattr(_native.library(), "llama_dflash_refusal", lambda _: b"no trees here")
-    with pytest.warns(UserWarning, match="no trees here; drafting chains instead"):
-        assert run(fallen_back) == expected
-    assert fallen_back.stats.histogram == on_engine.stats.histogram
-    assert fallen_back.stats.accepted > 0
 
 
 def test_a_model_that_cannot_speculate_is_refused_when_it_loads(load):
@@ -132,7 +95,7 @@ def test_a_draft_that_cannot_be_used_is_refused_when_the_target_loads(load, tmp_
         load(LlamaDFlashDecoding(tmp_path / "missing.gguf"))
     with pytest.raises(ValueError, match=r"demo-draft\.gguf"):
         load(dflash(), llamas.random_model("llama"))
-    with pytest.raises(TypeError, match=r"LlamaDFlashDecoding\(path\)"):
+    with pytest.raises(TypeError, match=r"LlamaTreeDecoding\(path\)"):
         load("draft.gguf")
 
 

@@ -1,44 +1,76 @@
-"""Prompt lookup as a one-branch tree on a published model (a download of 270 MB)."""
+"""Published models: SmolLM2-360M with the 135M as its draft, and with lookup alone (downloads of 1 GB)."""
 
-import subprocess
-import sys
+from functools import cache
 
 import huggingface_hub
 import llamas
 import pytest
+from scratch import models_folder
+from servers import serve
 
+from llama_cpp.dflash import LlamaTreeDecoding
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from training import upstream_converter
 
-REQUEST = (
+EDIT = (
     "Fix the spelling mistakes in this text:\n\n"
     "The libary opens at nine in the morning and closes at six in the evening. "
     "Visitors can borow up to five books at a time, and must return them within three weeks."
 )
+PROSE = "Why is the sky blue?"
+LENGTHS = {EDIT: 48, PROSE: 20}
 
 
-@pytest.fixture
-def smollm(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-    path, converter = tmp_path / "smollm.gguf", llamas.WORK / "llama.cpp" / "convert_hf_to_gguf.py"
-    command = [sys.executable, "-B", converter, folder, "--outtype", "f32", "--outfile", path]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    yield path
-    path.unlink()
+@cache
+def smollm():
+    """The target in F32, where a batch's size flips no near-ties, and the draft in Q8_0."""
+    jobs = []
+    for size, kind in (("360M", "f32"), ("135M", "q8_0")):
+        name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        try:
+            folder = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        except OSError as error:
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+        jobs.append([folder, "--outtype", kind, "--outfile", models_folder() / f"smollm-{size}.gguf"])
+    upstream_converter.convert(llamas.WORK / "llama.cpp", jobs)
+    return [job[-1] for job in jobs]
 
 
-def test_an_edit_gives_plains_text_in_fewer_passes(load, smollm):
-    lookup = LlamaPromptLookupDecoding()
-    plain, drafted = (
-        load(draft, smollm).create_chat_completion([{"role": "user", "content": REQUEST}], temperature=0, max_tokens=56)
-        for draft in (None, lookup)
-    )
-    assert drafted["choices"] == plain["choices"]
-    assert "can borrow up to five books" in drafted["choices"][0]["message"]["content"]
-    n_tokens = drafted["usage"]["completion_tokens"]
-    print(f"{n_tokens} tokens in {lookup.stats.rounds + 1} passes")
-    assert lookup.stats.rounds + 1 < n_tokens / 2
+def request(text):
+    return {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": LENGTHS[text]}
+
+
+def reply(llama, text):
+    return llama.create_chat_completion(**request(text))["choices"][0]["message"]["content"]
+
+
+@cache
+def plain_replies():
+    llama = llamas.load(None, smollm()[0])
+    replies = {text: reply(llama, text) for text in LENGTHS}
+    llama.close()
+    assert "up to five books" in replies[EDIT]
+    return replies
+
+
+@pytest.mark.parametrize("drafter", [LlamaPromptLookupDecoding(), LlamaTreeDecoding()], ids=["prompt lookup", "lookup"])
+def test_lookup_gives_an_edit_in_fewer_passes(load, drafter):
+    assert reply(load(drafter, smollm()[0]), EDIT) == plain_replies()[EDIT]
+    print(f"{drafter.stats.tokens_per_round:.2f} tokens a round")
+    assert drafter.stats.tokens_per_round > 1.5
+
+
+def test_the_small_sibling_drafts_fresh_prose(load):
+    drafter = LlamaTreeDecoding(smollm()[1], 7, lookup=False)
+    assert reply(load(drafter, smollm()[0]), PROSE) == plain_replies()[PROSE]
+    print(f"{drafter.stats.tokens_per_round:.2f} tokens a round")
+    assert drafter.stats.tokens_per_round > 2
+
+
+def test_the_server_takes_the_sibling_from_md_alone():
+    with serve("-c", "512", target=smollm()[0], draft=smollm()[1]) as client:
+        assert client.http.get("/props").json()["speculation"]["sources"] == ["draft", "lookup"]
+        for text, want in plain_replies().items():
+            answer = client.http.post("/v1/chat/completions", json=request(text)).json()
+            assert answer["choices"][0]["message"]["content"] == want
+            assert answer["timings"]["draft_n_accepted"] > 0

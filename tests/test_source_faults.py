@@ -195,14 +195,12 @@ def test_draft_rounds_counts_the_passes_with_no_draft(budget):
     assert timings["draft_rounds"] == passes if budget == "15" else passes <= timings["draft_rounds"] <= 2 * passes
 
 
-@pytest.mark.parametrize("recurrent", ["target", "draft"])
-def test_where_trees_cannot_run_the_server_says_so_and_drafts_chains(recurrent):
+def test_where_trees_cannot_run_the_server_says_so_and_drafts_chains():
     mamba = llamas.random_model("mamba")
-    target, draft = (mamba, mamba) if recurrent == "target" else (llamas.random_model("llama"), mamba)
-    with serve(draft=None, target=target) as client:
+    with serve(draft=None, target=mamba) as client:
         want = client.complete(prompt(), ignore_eos=True)
-    with serve(draft=draft, target=target) as client:
+    with serve(draft=mamba, target=mamba) as client:
         got = client.complete(prompt(), ignore_eos=True)
         assert client.http.get("/props").json()["speculation"]["mode"] == "chain"
         assert "architecture 'mamba'; drafting chains instead" in client.log.read_text(errors="replace")
-    assert got["tokens"] == want["tokens"] and got["timings"]["draft_n"] > 0
+    assert got["tokens"] == want["tokens"] and got["timings"]["draft_n_accepted"] > 0

@@ -119,6 +119,7 @@ def test_a_source_that_cannot_work_is_refused_by_name():
     assert "is of type draft-mtp, not draft-eagle3" in refusal(
         *target, "-md", demo_models.MTP, "--spec-type", "draft-eagle3"
     )
+    assert "cannot take back a guess" in refusal(*target, "-md", llamas.random_model("mamba"))
     assert "has width 256 and the target 64" in refusal("-m", llamas.random_model("llama"), "-md", demo_models.MTP)
 
 

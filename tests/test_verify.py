@@ -33,6 +33,24 @@ def test_passes_on_the_demo_pair(capsys):
     assert 0 < q8 < q4
 
 
+@pytest.mark.parametrize(
+    ("has_head", "arguments", "sources"),
+    [
+        (False, [], "lookup"),
+        (True, [], "mtp"),
+        (False, [demo_models.MTP], "mtp"),
+        (False, [demo_models.TARGET], "draft"),
+        (True, [demo_models.DRAFT, "--mtp", "--lookup", "--ngram", "ngram-mod"], "dflash, mtp, ngram, lookup"),
+    ],
+)
+def test_passes_with_other_sources(prompts, capsys, has_head, arguments, sources):
+    target = demo_models.target_with_mtp_f32() if has_head else demo_models.TARGET
+    assert (
+        main(["verify", *map(str, [target, *arguments, "-n", 12, "-t", 1, "--budget", 7, "--prompts", prompts])]) == 0
+    )
+    assert f"Sources: {sources}\n" in capsys.readouterr().out
+
+
 def test_f32_target_has_no_differences(prompts, capsys):
     assert verify("--prompts", prompts, target=demo_models.target_f32()) == 0
     assert "token for token" in capsys.readouterr().out

@@ -5,12 +5,17 @@ from __future__ import annotations
 import argparse
 import itertools
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from llama_cpp import Llama, llama_cpp
+import numpy as np
+import numpy.typing as npt
+
+from llama_cpp import Llama, LogitsProcessorList, llama_cpp
 from llama_cpp.dflash import LlamaTreeDecoding
 from llama_cpp.dflash.bench.prompts import read_prompts
 from llama_cpp.dflash.demo import MODELS
@@ -38,6 +43,46 @@ def loops(tokens: Sequence[int]) -> bool:
     return len(set(spans)) < len(spans)
 
 
+@contextmanager
+def _target(drafter: LlamaTreeDecoding | None, n_predict: int) -> Iterator[Llama]:
+    options = {"n_ctx": 512 + n_predict, "n_gpu_layers": -1, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
+    with tempfile.TemporaryDirectory() as folder:
+        path = join_head(MODELS / "demo-target.gguf", MODELS / "demo-mtp.gguf", Path(folder, "target.gguf"))
+        with closing(Llama(str(path), draft_model=drafter, **options)) as llama:  # type: ignore[arg-type]
+            yield llama
+
+
+def _complete(llama: Llama, prompt: str, n_predict: int, **sampling: Any) -> list[int]:
+    llama.reset()
+    tokens = []
+    with closing(llama.generate(llama.tokenize(prompt.encode()), top_k=20, top_p=0.95, min_p=0, **sampling)) as stream:
+        for token in itertools.islice(stream, n_predict):
+            tokens.append(token)
+            if llama_cpp.llama_vocab_is_eog(llama._model.vocab, token):
+                break
+    return tokens
+
+
+@cache
+def _plain_texts(prompts: tuple[str, ...], temperature: float, n_predict: int) -> list[list[int]]:
+    texts = []
+    with _target(None, n_predict) as llama:
+        for seed, prompt in enumerate(prompts):
+            llama.set_seed(seed)
+            texts.append(_complete(llama, prompt, n_predict, temp=temperature))
+    return texts
+
+
+def _dictating(text: Sequence[int]) -> LogitsProcessorList:
+    tokens = iter(text)
+
+    def leave_one(_: object, logits: npt.NDArray[np.single]) -> npt.NDArray[np.single]:
+        logits[next(tokens)] += 1e4
+        return logits
+
+    return LogitsProcessorList([leave_one])
+
+
 def measure(
     prompts: Sequence[str],
     budget: int,
@@ -46,26 +91,17 @@ def measure(
     window: int | None = None,
     sources: Sequence[str] = ("dflash",),
 ) -> tuple[Tally, Tally]:
-    """Return the tallies of the other and of the looping outputs. Budget 0 is the first source's chain."""
+    """Return the tallies of the other and of the looping outputs. Budget 0 is the first source's chain.
+
+    Every set-up is walked along plain decoding's texts: on a quantised target, near-ties would give each its own.
+    """
     draft = MODELS / "demo-draft.gguf" if "dflash" in sources else None
     drafter = LlamaTreeDecoding(draft, budget, mtp="mtp" in sources, lookup="lookup" in sources, window=window)
     tallies = Tally(), Tally()
-    options = {"n_ctx": 512 + n_predict, "n_gpu_layers": -1, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
-    with ExitStack() as stack:
-        joined = Path(stack.enter_context(tempfile.TemporaryDirectory()), "target.gguf")
-        target = join_head(MODELS / "demo-target.gguf", MODELS / "demo-mtp.gguf", joined)
-        llama = stack.enter_context(closing(Llama(str(target), draft_model=drafter, **options)))  # type: ignore[arg-type]
-        for seed, prompt in enumerate(prompts):
-            llama.reset()
-            llama.set_seed(seed)
-            tokens = []
-            stream = llama.generate(llama.tokenize(prompt.encode()), temp=temperature, top_k=20, top_p=0.95, min_p=0)
-            with closing(stream):
-                for token in itertools.islice(stream, n_predict):
-                    tokens.append(token)
-                    if llama_cpp.llama_vocab_is_eog(llama._model.vocab, token):
-                        break
-            tally = tallies[loops(tokens)]
+    with _target(drafter, n_predict) as llama:
+        for prompt, text in zip(prompts, _plain_texts(tuple(prompts), temperature, n_predict)):
+            _complete(llama, prompt, len(text), temp=temperature, logits_processor=_dictating(text))
+            tally = tallies[loops(text)]
             tally.outputs += 1
             tally.rounds += drafter.last_stats.rounds
             tally.accepted += drafter.last_stats.accepted
@@ -78,10 +114,11 @@ def main() -> None:
     parser.add_argument("--budget", type=int, default=23, help="nodes of the tree")
     parser.add_argument("--window", type=int, help="positions that the draft looks back")
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=["dflash"], help="of one tree")
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0.0, 0.6])
     args = parser.parse_args()
 
     prompts = [str(prompt) for prompt in read_prompts(MODELS / "demo-prompts.jsonl")]
-    for temperature in (0.0, 0.6):
+    for temperature in args.temperatures:
         chains, trees = (
             measure(prompts, budget, temperature, args.n_predict, args.window, args.sources)
             for budget in (0, args.budget)

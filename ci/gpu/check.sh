@@ -3,7 +3,7 @@
 #
 #   ci/gpu/check.sh BIN_DIR
 #
-# BIN_DIR holds a CUDA build's test-backend-ops and test-tree-decode. Python needs numpy and gguf.
+# BIN_DIR holds a CUDA build's test-backend-ops, test-tree-decode and test-tree-sources. Python needs numpy and gguf.
 # The checks run side by side; each prints its last lines, or its whole log if it fails.
 set -uo pipefail
 
@@ -58,11 +58,13 @@ sanitize MMQ_BATCH_EXPERTS memcheck MMQ_BATCH_EXPERTS 'n_expert=(70|512),'
 sanitize MMQ_BATCH_EXPERTS racecheck MMQ_BATCH_EXPERTS 'n_expert=70,.*n_tokens=65,shared=1'
 
 PYTHONPATH=$root:$root/tests:${PYTHONPATH:-} python3 -c \
-    'import demo_models, shutil, sys; shutil.copy(demo_models.target_f32(), sys.argv[1])' "$logs/target.gguf" || exit
+    'import demo_models, shutil, sys; shutil.copy(demo_models.target_with_mtp_f32(), sys.argv[1])' "$logs/target.gguf" || exit
 
 for cases in 'shapes.*' 'sequences.*|rules|shortlist' 'long_fa1.*' 'long_fa0.*' 'composed_s.*'; do
     start "tree-decode ${cases%%.*}" "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 "$cases"
 done
+
+start "tree-sources" "$bin/test-tree-sources" "$logs/target.gguf" "$logs/target.gguf" 5e-2 'rows.*|one_pass|lost_commit'
 
 failed=0
 for i in "${!jobs[@]}"; do

@@ -21,9 +21,6 @@ void common_tree_check_target(common_params & params, const llama_model * model,
 // The same once the context exists, for the caches that only a context reveals.
 void common_tree_check_context(common_params & params, const llama_context * ctx);
 
-// The same once the draft is loaded, for one that cannot take back a guess without checkpoints.
-void common_tree_check_rollback(common_params & params, const llama_model * model_dft);
-
 // Checks a loaded draft, or the target's own head, against the target, and sizes its context for the mode.
 // Throws if they do not match.
 void common_tree_prepare_draft(const common_params &  params,

@@ -22,7 +22,11 @@ class llama_graph_cache {
     // Trades an entry's graph and scheduler with the context's, for as long as it lives.
     class lease {
       public:
-        lease(llama_graph_cache & cache, entry * e, ggml_backend_sched_ptr & sched, llm_graph_result_ptr & res, llm_graph_result *& active);
+        lease(llama_graph_cache &      cache,
+              entry *                  e,
+              ggml_backend_sched_ptr & sched,
+              llm_graph_result_ptr &   res,
+              llm_graph_result *&      active);
         ~lease();
 
         lease(const lease &)             = delete;
@@ -31,7 +35,7 @@ class llama_graph_cache {
       private:
         void trade();
 
-        llama_graph_cache & cache;
+        llama_graph_cache &      cache;
         entry *                  e;  // null leaves the context as it is
         ggml_backend_sched_ptr & sched;
         llm_graph_result_ptr &   res;

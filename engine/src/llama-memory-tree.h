@@ -60,9 +60,9 @@ class llama_memory_tree {
 
   private:
     struct seq_tree {
-        bool                  pending = false;
-        llama_pos             pos     = 0;  // of the root
-        std::vector<int32_t>  parent;
+        bool                 pending = false;
+        llama_pos            pos     = 0;  // of the root
+        std::vector<int32_t> parent;
 
         std::vector<std::vector<uint32_t>> cells;  // by cache, then by node
     };

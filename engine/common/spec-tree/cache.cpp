@@ -40,11 +40,11 @@ common_tree_cache::common_tree_cache(const common_tree_env & env, llama_context 
     ctx(ctx),
     window(env.params.tree.window),
     n_sinks(n_sinks),
-    fixed_shapes(env.on_gpu()),
+    fixed_shapes(env.on_gpu() && !llama_tree_refusal(env.ctx_tgt)),
     pass(ctx),
     n_kv_step(env.n_kv_step()),
-    // under split mode 'tensor' no device holds a whole row
-    reduces_logits(!llama_tree_refusal(env.ctx_tgt)) {}
+    // under split mode 'tensor' no device holds a whole row, and the backend holds one graph
+    is_plain(llama_tree_refusal(env.ctx_tgt) != nullptr) {}
 
 void common_tree_cache::remove(llama_seq_id seq_id, llama_pos p0, llama_pos p1) {
     if (!llama_memory_seq_rm(llama_get_memory(ctx), seq_id, p0, p1)) {
@@ -101,7 +101,7 @@ void common_tree_cache::decode(bool is_round, int32_t n_top) {
         return;
     }
 
-    const int32_t status = pass.run(is_round ? n_kv_step : 0, reduces_logits ? n_top : 0, /*allows_gaps =*/true);
+    const int32_t status = pass.run(is_round && !is_plain ? n_kv_step : 0, is_plain ? 0 : n_top, /*allows_gaps =*/true);
     pass.clear();
 
     if (status != 0) {

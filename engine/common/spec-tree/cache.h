@@ -61,7 +61,7 @@ class common_tree_cache {
     void trim(llama_seq_id seq_id, llama_pos pos_keep);
 
     const uint32_t n_kv_step;
-    const bool     reduces_logits;
+    const bool     is_plain;  // no kept graphs, and no logits reduced on the device
 };
 
 // throws for the logits of a draft whose weights or cache are broken

@@ -195,13 +195,10 @@ bool common_tree_grower::add_level(std::vector<common_tree_walk> & walks, size_t
             continue;
         }
 
-        // what is not known yet of the token after each node
-        std::vector<double> open(nodes.size());
-        for (size_t n = 0; n < nodes.size(); ++n) {
-            open[n] += nodes[n].prob;
-            if (n > 0) {
-                open[nodes[n].parent] -= nodes[n].prob;
-            }
+        // a new row can win only what another source's child has left
+        std::vector<double> best_child(nodes.size());
+        for (size_t n = nodes.size() - 1; n > 0; --n) {
+            best_child[nodes[n].parent] = nodes[n].prob;
         }
 
         // On a CPU each node of a level costs time. A chain of fixed length is drafted whole.
@@ -212,16 +209,17 @@ bool common_tree_grower::add_level(std::vector<common_tree_walk> & walks, size_t
 
         common_tree_frontier frontier = { w.request.seq_id, &w.lattices[s], {} };
 
+        double mass = 0.0;
         for (size_t n = 1; n < nodes.size() && frontier.buds.size() < n_buds; ++n) {
             if (nodes[n].rows[s] == common_tree_lattice::OPEN && nodes[n].depth < w.limits.n_depth &&
-                (!is_full || 0.9 * open[n] > nodes.back().prob)) {
+                best_child[n] < 0.95 * nodes[n].prob && (!is_full || 0.9 * nodes[n].prob > nodes.back().prob)) {
+                mass += nodes[n].prob;
                 frontier.buds.push_back({ nodes[nodes[n].parent].rows[s], nodes[n].token });
-                gains[i].push_back(best * open[n]);
+                gains[i].push_back(best * (nodes[n].prob - best_child[n]));
             }
         }
 
-        if (!frontier.buds.empty() &&
-            (is_whole || std::accumulate(gains[i].begin(), gains[i].end(), 0.0) >= LEVEL_GAIN_MIN)) {
+        if (!frontier.buds.empty() && (is_whole || best * mass >= LEVEL_GAIN_MIN)) {
             frontiers.push_back(std::move(frontier));
             growing.push_back(&w);
         } else {

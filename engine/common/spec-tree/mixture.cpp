@@ -1,7 +1,10 @@
 #include "mixture.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
+static constexpr float  PROB_MIN = 1e-6f;
 static constexpr size_t N_JUDGED = 8;  // of a row's candidates
 
 int32_t common_tree_calibration::bin(float prob) {
@@ -13,7 +16,9 @@ float common_tree_calibration::rate(float prob) const {
     const float   overall = (total.hits + trust) / (total.expected + trust);
     const tally & own     = bins[bin(prob)];
 
-    return std::min(0.99f, prob * (own.hits + 4.0f * overall) / (own.expected + 4.0f));
+    const float lean = std::max(trust, 4.0f);
+
+    return std::min(0.99f, prob * (own.hits + lean * overall) / (own.expected + lean));
 }
 
 void common_tree_calibration::apply(common_tree_lattice::row & row) const {
@@ -70,13 +75,88 @@ static size_t count_rows(const std::vector<common_tree_lattice> & lattices, cons
     return n;
 }
 
-std::vector<common_tree_mixture::pooled> common_tree_mixture::pool(const std::vector<common_tree_lattice> & lattices,
-                                                                   const common_tree_cursors &              rows) {
-    std::vector<pooled> pool;  // of the sources so far
-    std::vector<float>  added;
+namespace {
 
-    float    weight  = 0.0f;
-    uint32_t present = 0;
+// what the sources so far, and one more, give a token; negative where that side does not list it
+struct opinions {
+    float before = -1.0f;
+    float added  = -1.0f;
+};
+
+// Fills in what each side does not list, and appends an entry for all other tokens.
+void lend(std::vector<opinions> & all) {
+    opinions listed = { 0.0f, 0.0f };
+    opinions shared = { 0.0f, 0.0f };
+    for (const opinions & o : all) {
+        listed.before += std::max(0.0f, o.before);
+        listed.added += std::max(0.0f, o.added);
+        if (o.before >= 0.0f && o.added >= 0.0f) {
+            shared.before += o.before;
+            shared.added += o.added;
+        }
+    }
+
+    opinions rest = { 1.0f, 1.0f };
+    for (opinions & o : all) {
+        if (o.before < 0.0f) {
+            o.before = o.added * (1.0f - listed.before) / std::max(PROB_MIN, 1.0f - shared.added);
+        } else if (o.added < 0.0f) {
+            o.added = o.before * (1.0f - listed.added) / std::max(PROB_MIN, 1.0f - shared.before);
+        }
+        rest.before -= o.before;
+        rest.added -= o.added;
+    }
+    all.push_back(rest);
+}
+
+}  // namespace
+
+float common_tree_mixture::blend(std::vector<pooled> &            pool,
+                                 const common_tree_lattice::row & row,
+                                 size_t                           source,
+                                 float                            share,
+                                 llama_token                      token) {
+    const auto index_of = [&](llama_token t) -> size_t {
+        return std::find_if(pool.begin(), pool.end(), [&](const pooled & p) { return p.token == t; }) - pool.begin();
+    };
+
+    std::vector<opinions> all;
+    for (const pooled & p : pool) {
+        all.push_back({ p.prob });
+    }
+    for (const auto & c : row.candidates) {
+        const size_t i = index_of(c.token);
+        if (i == pool.size()) {
+            pool.push_back({ c.token, 0.0f, 0 });
+            all.emplace_back();
+        }
+        all[i].added = c.prob;
+        pool[i].support |= &c == row.candidates.data() ? 1u << source : 0;
+    }
+    lend(all);
+
+    std::vector<float> probs, ratios;
+    for (const opinions & o : all) {
+        ratios.push_back(std::log(std::max(o.added, PROB_MIN) / std::max(o.before, PROB_MIN)));
+        probs.push_back(std::max(o.before, PROB_MIN) * std::exp(share * ratios.back()));
+    }
+
+    const float sum = std::accumulate(probs.begin(), probs.end(), 0.0f);
+    for (size_t i = 0; i < pool.size(); ++i) {
+        pool[i].prob = probs[i] / sum;
+    }
+    return ratios[index_of(token)] - std::inner_product(probs.begin(), probs.end(), ratios.begin(), 0.0f) / sum;
+}
+
+std::vector<common_tree_mixture::pooled> common_tree_mixture::pool(const std::vector<common_tree_lattice> & lattices,
+                                                                   const common_tree_cursors &              rows,
+                                                                   llama_token                              token,
+                                                                   std::vector<gradient> * gradients) const {
+    std::vector<pooled> pool;
+
+    // of the sources so far
+    float    odds_before = 0.0f;
+    uint32_t present     = 0;
 
     for (size_t s = 0; s < lattices.size(); ++s) {
         const auto * row = row_of(lattices, rows, s);
@@ -84,50 +164,27 @@ std::vector<common_tree_mixture::pooled> common_tree_mixture::pool(const std::ve
             continue;
         }
 
-        // the probability that each side lists, and the part of it for tokens that both list
-        float sum_pool = 0.0f, shared_pool = 0.0f;
-        float sum_row = 0.0f, shared_row = 0.0f;
+        const float best = row->candidates[0].prob;
+        const float odds = best / (1.0f - best) + PROB_MIN;
 
-        const size_t n_pool = pool.size();
-        for (const pooled & p : pool) {
-            sum_pool += p.prob;
-        }
+        present |= 1u << s;
 
-        added.assign(n_pool, -1.0f);
-        for (const auto & c : row->candidates) {
-            const size_t i =
-                std::find_if(pool.begin(), pool.begin() + n_pool, [&](const auto & p) { return p.token == c.token; }) -
-                pool.begin();
-            const uint32_t first = &c == row->candidates.data() ? 1u << s : 0;
+        if (pool.empty()) {
+            for (const auto & c : row->candidates) {
+                pool.push_back({ c.token, c.prob, pool.empty() ? present : 0 });
+            }
+        } else {
+            const auto    known = by_presence.find(present);
+            const weights w     = known == by_presence.end() ? weights() : known->second;
+            const float   lead  = std::log(odds / odds_before);
+            const float   share = 1.0f / (1.0f + std::exp(-w.slope * lead - w.bias));
+            const float   gain  = blend(pool, *row, s, share, token);
 
-            sum_row += c.prob;
-            if (i < n_pool) {
-                shared_pool += pool[i].prob;
-                shared_row += c.prob;
-                added[i] = c.prob;
-                pool[i].support |= first;
-            } else {
-                added.push_back(c.prob);
-                pool.push_back({ c.token, -1.0f, first });
+            if (gradients) {
+                gradients->push_back({ present, lead, share * (1.0f - share) * gain });
             }
         }
-
-        const float best  = row->candidates[0].prob;
-        const float odds  = best / (1.0f - best) + 1e-6f;
-        const float share = odds / (weight + odds);
-
-        const float lent_by_pool = std::max(0.0f, 1.0f - sum_pool) / std::max(1e-6f, 1.0f - shared_row);
-        const float lent_by_row  = std::max(0.0f, 1.0f - sum_row) / std::max(1e-6f, 1.0f - shared_pool);
-
-        for (size_t i = 0; i < pool.size(); ++i) {
-            const float by_pool = pool[i].prob >= 0.0f ? pool[i].prob : lent_by_pool * added[i];
-            const float by_row  = added[i] >= 0.0f ? added[i] : lent_by_row * pool[i].prob;
-
-            pool[i].prob = by_pool + share * (by_row - by_pool);
-        }
-
-        weight += odds;
-        present |= 1u << s;
+        odds_before += odds;
     }
 
     for (pooled & p : pool) {
@@ -174,7 +231,19 @@ void common_tree_mixture::learn(const std::vector<common_tree_lattice> & lattice
     if (count_rows(lattices, rows) > 1) {
         constexpr float trust = 8.0f;  // the parts are calibrated already
 
-        const auto pooled = pool(lattices, rows);
+        constexpr float step = 0.5f;
+
+        std::vector<gradient> gradients;
+
+        const auto pooled = pool(lattices, rows, token, &gradients);
+
+        // within bounds, since a share near 0 or 1 would learn no more
+        for (const gradient & g : gradients) {
+            weights & w = by_presence[g.present];
+
+            w.bias  = std::clamp(w.bias + step * g.value, -4.0f, 4.0f);
+            w.slope = std::clamp(w.slope + 0.25f * step * g.value * g.lead, 0.25f, 2.0f);
+        }
 
         std::vector<uint32_t> faded;
         for (size_t i = 0; i < std::min(N_JUDGED, pooled.size()); ++i) {

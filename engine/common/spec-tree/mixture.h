@@ -39,9 +39,10 @@ class common_tree_calibration {
 
 // The sources together, for one range of temperatures.
 //
-// Where several have a row for a node, each counts by the odds of its best candidate, and lends the probability that it
-// leaves unlisted to the others' candidates. The result is calibrated again by which sources put a token first: that
-// learns what agreement is worth, and what a token is worth that only one source adds.
+// Where several have a row for a node, they give a geometric mean. Each source lends the probability that it leaves unlisted to
+// the others' candidates, and has a share that is learned from the odds of its best candidate and from who else is there.
+// The result is calibrated again by which sources put a token first: that learns what agreement is worth, and what a
+// token is worth that only one source adds.
 class common_tree_mixture {
   public:
     void calibrate(size_t source, common_tree_lattice::row & row) const { own[source].apply(row); }
@@ -61,11 +62,35 @@ class common_tree_mixture {
         uint32_t    support;  // the sources that have a row, and those that put this token first
     };
 
-    // best first
-    static std::vector<pooled> pool(const std::vector<common_tree_lattice> & lattices,
-                                    const common_tree_cursors &              rows);
+    // A source's share against those before it is sigmoid(slope * lead + bias), where the lead is the log of its odds
+    // over theirs.
+    struct weights {
+        float slope = 1.0f;
+        float bias  = 0.0f;
+    };
+
+    // how the log-likelihood of a token changes with one such sum
+    struct gradient {
+        uint32_t present;
+        float    lead;
+        float    value;
+    };
+
+    // Mixes a source's row into the pool. Returns how the log-likelihood of `token` changes with its share.
+    static float blend(std::vector<pooled> &            pool,
+                       const common_tree_lattice::row & row,
+                       size_t                           source,
+                       float                            share,
+                       llama_token                      token);
+
+    // Best first. With `gradients`, also gives those for `token`.
+    std::vector<pooled> pool(const std::vector<common_tree_lattice> & lattices,
+                             const common_tree_cursors &              rows,
+                             llama_token                              token     = LLAMA_TOKEN_NULL,
+                             std::vector<gradient> *                  gradients = nullptr) const;
 
     std::array<common_tree_calibration, COMMON_TREE_SOURCES_MAX> own;
 
+    std::map<uint32_t, weights>                 by_presence;  // of the source and those before it
     std::map<uint32_t, common_tree_calibration> by_support;
 };

@@ -135,11 +135,6 @@ void identify_draft(common_params & params, const common_tree_header & draft, co
     }
 }
 
-bool rolls_back(const common_params_speculative & spec, const llama_model * model_dft) {
-    return spec.tree.draft_kind != kind_t::MODEL || !llama_model_tree_refusal(model_dft) ||
-           !(llama_model_is_hybrid(model_dft) || llama_model_is_recurrent(model_dft));
-}
-
 }  // namespace
 
 void common_tree_setup(common_params & params) {
@@ -223,12 +218,6 @@ void common_tree_check_context(common_params & params, const llama_context * ctx
     }
 }
 
-void common_tree_check_rollback(common_params & params, const llama_model * model_dft) {
-    if (params.speculative.tree.enabled && model_dft && !rolls_back(params.speculative, model_dft)) {
-        fall_back(params.speculative, std::string("as for the draft, ") + llama_model_tree_refusal(model_dft));
-    }
-}
-
 void common_tree_prepare_draft(const common_params &  params,
                                const llama_model *    model_dft,
                                llama_context *        ctx_tgt,
@@ -245,11 +234,7 @@ void common_tree_prepare_draft(const common_params &  params,
 
     common_tree_check_draft(model_dft, spec.tree.draft_kind, ctx_tgt, spec.draft.mparams.path);
 
-    // an MTP type beside this draft means the target's head
-    if (spec.tree.draft_kind == kind_t::MODEL) {
-        cparams_dft.ctx_type = LLAMA_CONTEXT_TYPE_DEFAULT;
-    }
-    if (spec.tree.enabled && rolls_back(spec, model_dft)) {
+    if (spec.tree.enabled) {
         common_tree_draft_context_params(cparams_dft, model_dft, spec.tree.draft_kind, { spec, ctx_tgt, nullptr });
     }
 }
