@@ -65,8 +65,7 @@ struct crew {
 template <int D, ggml_type TYPE> struct operand {
     static constexpr int BLOCK_BYTES = TYPE == GGML_TYPE_Q4_0 ? sizeof(block_q4_0) : sizeof(block_q8_0);
     static constexpr int ROW_BYTES   = D / 32 * BLOCK_BYTES;
-    static constexpr int COPY_BYTES  = D / 16;  // the alignment that a row has
-    static constexpr int PITCH       = D + 8;   // halves; the 8 rows of an ldmatrix fall in different banks
+    static constexpr int PITCH       = D + 8;  // halves; the 8 rows of an ldmatrix fall in different banks
 
     alignas(16) half tile[KEYS][PITCH];
     alignas(16) char raw[2][KEYS * ROW_BYTES];
@@ -75,7 +74,8 @@ template <int D, ggml_type TYPE> struct operand {
     // always ends a copy group, so that the waits can count them
     __device__ void
     fetch(const crew & by, const char * base, int64_t nb_row, const int32_t * rows, int n_kv, int t, int t_end) {
-        constexpr int PER_ROW = ROW_BYTES / COPY_BYTES;
+        constexpr int COPY_BYTES = D / 16;  // the alignment that a row has
+        constexpr int PER_ROW    = ROW_BYTES / COPY_BYTES;
 
         for (int i = by.index; t < t_end && i < KEYS * PER_ROW; i += by.size) {
             // a key past the end, or padding, is masked: any row will do
