@@ -242,8 +242,17 @@ template <int S> struct alignas(16) tree_shared {
     int   parent[GGML_TREE_MAX_NODES];
 };
 
+// GeForce GPUs have shared memory for only one block with S = 128, which may then have all the registers.
+constexpr int solve_blocks([[maybe_unused]] int S) {
+#    if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= GGML_CUDA_CC_BLACKWELL
+    return S == 128 ? 1 : 2;
+#    else
+    return 2;
+#    endif
+}
+
 // A block takes TILE columns of one head of one tree. Nodes come in tiles; a usual tree is a single one.
-template <int S> __global__ void __launch_bounds__(THREADS, 2) gdn_tree_solve(const tree_args args) {
+template <int S> __global__ void __launch_bounds__(THREADS, solve_blocks(S)) gdn_tree_solve(const tree_args args) {
     extern __shared__ float4 shared_bytes[];
 
     tree_shared<S> &             sh   = *(tree_shared<S> *) shared_bytes;

@@ -86,9 +86,14 @@ template <int ngroups_> struct mmq_batch_matrix_work {
 
 #    endif  // AMPERE_MMA_AVAILABLE
 
+// On an H100, room for a fifth warp leaves a third of the registers to the small kernel that waits for this one.
+static constexpr int mmq_batch_bound_threads(const int ngroups) {
+    return MMQ_BATCH_NWARPS == 4 && ngroups <= 3 ? 5 * WARP_SIZE : MMQ_BATCH_NTHREADS;
+}
+
 // blockIdx.x is the pass, so that blocks with the same weights run at the same time and share them in L2.
 template <int ngroups>
-__launch_bounds__(MMQ_BATCH_NTHREADS, 8 / MMQ_BATCH_NWARPS) static __global__ void mul_mat_q_batch(
+__launch_bounds__(mmq_batch_bound_threads(ngroups), 8 / MMQ_BATCH_NWARPS) static __global__ void mul_mat_q_batch(
     const mmq_batch_product product) {
 #    ifdef AMPERE_MMA_AVAILABLE
     const mmq_batch_matrix & mat = product.matrices[product.matrix_of_block(blockIdx.y)];
