@@ -267,6 +267,38 @@ int ggml_cuda_mmq_batch_try_fuse(ggml_backend_cuda_context & ctx, const ggml_cgr
     return nodes.next - i - 1;
 }
 
+void ggml_cuda_mmq_batch_gather_products(ggml_cgraph * cgraph, const int cc) {
+    if (!mmq_batch_available(cc)) {
+        return;
+    }
+
+    const auto is_product_of = [](const ggml_tensor * node, const ggml_tensor * y) {
+        return node->op == GGML_OP_MUL_MAT && node->src[1] == y && node->src[0]->op == GGML_OP_NONE &&
+               mmq_batch_format_of(node->src[0]->type).nvalues > 0;
+    };
+
+    for (int i = 0; i + 1 < cgraph->n_nodes; ++i) {
+        // A router comes first among the readers of its input and is F32, so mixtures keep their order.
+        const ggml_tensor * y = cgraph->nodes[i];
+        if (y->op != GGML_OP_MUL || y->src[0]->op != GGML_OP_RMS_NORM || !is_product_of(cgraph->nodes[i + 1], y) ||
+            !ggml_is_quantized(cgraph->nodes[i + 1]->src[0]->type)) {
+            continue;
+        }
+
+        const int nreaders = ggml_node_get_use_count(cgraph, i);
+
+        int end = i + 2;
+        for (int j = end; j < cgraph->n_nodes && end - i - 1 < nreaders; ++j) {
+            const ggml_tensor * node = cgraph->nodes[j];
+            if (is_product_of(node, y)) {
+                std::rotate(cgraph->nodes + end++, cgraph->nodes + j, cgraph->nodes + j + 1);
+            } else if (std::find(std::begin(node->src), std::end(node->src), y) != std::end(node->src)) {
+                break;  // the norm has to be written anyway, and this node may change it
+            }
+        }
+    }
+}
+
 #else
 
 bool ggml_cuda_should_use_mmq_batch(const ggml_tensor *, int) {
@@ -280,5 +312,7 @@ void ggml_cuda_mul_mat_q_batch(ggml_backend_cuda_context &, ggml_tensor *) {
 int ggml_cuda_mmq_batch_try_fuse(ggml_backend_cuda_context &, const ggml_cgraph *, int) {
     return 0;
 }
+
+void ggml_cuda_mmq_batch_gather_products(ggml_cgraph *, int) {}
 
 #endif  // !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)

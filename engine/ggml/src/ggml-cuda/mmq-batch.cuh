@@ -14,3 +14,6 @@ void ggml_cuda_mul_mat_q_batch(ggml_backend_cuda_context & ctx, ggml_tensor * ds
 // that feed them, that starts at node i.
 // Returns the number of further nodes that it computed; 0 means that it did nothing.
 int ggml_cuda_mmq_batch_try_fuse(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int i);
+
+// Before allocation, moves the matrix multiplications that read one norm next to each other, so that they can be fused.
+void ggml_cuda_mmq_batch_gather_products(ggml_cgraph * cgraph, int cc);
