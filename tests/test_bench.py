@@ -1,6 +1,8 @@
 """`llama-dflash bench`."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,6 +54,21 @@ def test_a_shape_with_its_mtp_head(tmp_path):
     options += ["--tree-args=--spec-draft-n-max 4", "--modes", "chain,tree", "--temperatures", 0, "--repeats", 1]
     for row in bench(tmp_path, *options)["summary"]:
         assert row["tokens_per_round"] == pytest.approx(2.8, abs=0.5)
+
+
+def test_a_checkout_needs_no_bindings(tmp_path):
+    # as in a checkout, the parent package is a bare folder
+    (tmp_path / "llama_cpp").mkdir()
+    (tmp_path / "llama_cpp" / "dflash").symlink_to(Path(cli.__file__).parent)
+    script = f"""
+import pathlib, sys, types
+package = sys.modules["llama_cpp"] = types.ModuleType("llama_cpp")
+package.__path__ = [{str(tmp_path / "llama_cpp")!r}]
+from llama_cpp.dflash.bench.sources import Sources
+print(*Sources.of(*map(pathlib.Path, sys.argv[1:]), [], None).types)
+"""
+    command = [sys.executable, "-c", script, demo_models.target_f32(), demo_models.DRAFT]
+    assert subprocess.check_output(command, text=True) == "draft-dflash\n"
 
 
 @pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])

@@ -10,9 +10,6 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from llama_cpp import llama_cpp
-from llama_cpp._ctypes_extensions import load_shared_library
-
 
 def byte_size(shape: tuple[int, ...], storage: GGMLQuantizationType) -> int:
     return math.prod(gguf.quant_shape_to_byte_shape(shape, storage))
@@ -39,6 +36,10 @@ def _quantize_in_ggml(values: np.ndarray, storage: GGMLQuantizationType) -> byte
 
 @functools.cache
 def _ggml() -> CDLL:
+    # bench reads metadata through this package in a checkout, which has no bindings
+    from llama_cpp import llama_cpp
+    from llama_cpp._ctypes_extensions import load_shared_library
+
     lib: CDLL = load_shared_library("ggml-base", llama_cpp._base_path)
     lib.ggml_quantize_chunk.restype = c_size_t
     lib.ggml_quantize_chunk.argtypes = [c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p]
