@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING
 from gguf_edit import GGUFFile
 from scratch import models_folder
 
-from training.join import join_head
-
 if TYPE_CHECKING:
     from dflash.model import DFlashDraftModel
     from transformers import Qwen3_5ForCausalLM
@@ -45,6 +43,8 @@ def mtp_f32() -> Path:
 
 @cache
 def target_with_mtp_f32() -> Path:
+    from training.join import join_head
+
     return join_head(target_f32(), mtp_f32(), models_folder() / "demo-target-with-mtp-f32.gguf")
 
 

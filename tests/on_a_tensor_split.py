@@ -1,4 +1,4 @@
-"""Run by test_devices.py, as `on_a_tensor_split.py TARGET DFLASH_DRAFT ENDPOINT...`: backends stay registered for life."""
+"""Run by test_devices.py with a target, a draft and RPC endpoints: a backend stays registered for life."""
 
 import ctypes
 import sys

@@ -104,7 +104,7 @@ def test_bad_inputs_leave_the_model_usable(make_draft):
 
 
 def test_a_wrong_draft_model_says_what_to_pass():
-    with pytest.raises(TypeError, match=r"not a Llama: pass .*LlamaDFlashDecoding\(path\)"):
+    with pytest.raises(TypeError, match=r"not a Llama: pass .*LlamaTreeDecoding\(path\)"):
         stored.load(stored.load())
     with pytest.raises(FileNotFoundError, match="no such file"):
         stored.load(LlamaDFlashDecoding("models/draft.gguff"))

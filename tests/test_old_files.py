@@ -48,6 +48,7 @@ def test_slot_file(draft, tmp_path):
         response = client.http.post("/slots/0?action=restore", json={"filename": "slot.bin"})
         assert response.status_code == 200, response.text
         reply = client.complete(stored.PROMPT + stored.ANSWER, n_predict=stored.N_NEW)
+        assert "afresh" not in client.log.read_text(errors="replace")
     assert reply["content"] == stored.CONTINUATION
     assert reply["timings"]["prompt_n"] == 1
 

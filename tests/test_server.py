@@ -155,6 +155,7 @@ def test_reports_tell_the_truth(trees, prompts):
 
 def test_request_turns_drafting_off_or_is_refused(trees, prompts):
     assert trees.complete(prompts[0], **{"speculative.tree_budget": 0})["timings"]["draft_n"] == 0
+    assert trees.complete(prompts[0], speculative={"tree_budget": 0})["timings"]["draft_n"] == 0
     for value in (-1, 256, 1.5, "many", [3]):
         response = trees.http.post("/completion", json={"prompt": "x", "speculative.tree_budget": value})
         assert response.status_code == 400

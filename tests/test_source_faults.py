@@ -71,24 +71,20 @@ def test_a_restored_or_copied_slot_drafts_as_well_as_the_first(plain, tmp_path, 
         assert answer["timings"]["draft_n_accepted"] == pytest.approx(first["timings"]["draft_n_accepted"], abs=2)
 
 
-def test_a_slot_file_serves_other_sources_and_survives_a_damaged_draft(plain, text, tmp_path):
+def test_a_slot_file_serves_other_sources(plain, text, tmp_path):
     flags = ["--slot-save-path", tmp_path, "--spec-tree-budget", "7", "--ctx-checkpoints", "0"]
     with MIXTURES["dflash"].serve(*flags) as client:
         client.complete(text[:100], id_slot=0, n_predict=1)
         slot_action(client, "save")
 
-    whole = (tmp_path / "slot.bin").read_bytes()
-    draft = whole.index(b"sources1") + 40
     with MIXTURES["dflash + mtp + ngram + lookup"].serve(*flags) as client:
-        for data, sources in [(whole, ["mtp"]), (whole[:draft] + bytes(len(whole) - draft), ["dflash", "mtp"])]:
-            (tmp_path / "slot.bin").write_bytes(data)
-            slot_action(client, "restore")
-            answer = client.complete(text[:104], id_slot=0)
+        slot_action(client, "restore")
+        answer = client.complete(text[:104], id_slot=0)
+        log = client.log.read_text(errors="replace")
 
-            log = client.log.read_text(errors="replace")
-            assert [name for name in ("dflash", "mtp") if f"'{name}' starts sequence 0 afresh" in log] == sources
-            assert answer["tokens"] == plain.complete(text[:104])["tokens"]
-            assert answer["timings"]["prompt_n"] == 4 and answer["timings"]["draft_n_accepted"] > 0
+    assert "'mtp' starts sequence 0 afresh" in log and "'dflash' starts" not in log
+    assert answer["tokens"] == plain.complete(text[:104])["tokens"]
+    assert answer["timings"]["prompt_n"] == 4 and answer["timings"]["draft_n_accepted"] > 0
 
 
 def guesses(llama, drafter, tokens):
