@@ -80,7 +80,11 @@ def test_a_loaded_state_drafts_as_well_as_the_original(load):
     llama.eval(tokens)
     state = llama.save_state()
     expected, histogram = generate(llama, tokens, 40), draft.last_stats.histogram
-    generate(llama, tokens[::-1], 40)
+
+    # another model, since the first one's calibration has learned from that text
+    draft = dflash(lookup=False)
+    llama = load(draft)
+    llama.eval(tokens[::-1])
     llama.load_state(state)
     assert (generate(llama, tokens, 40), draft.last_stats.histogram) == (expected, histogram)
 

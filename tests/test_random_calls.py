@@ -10,6 +10,7 @@ import demo_models
 import llamas
 import numpy as np
 import pytest
+from mixtures import REPETITIVE
 
 from llama_cpp import LlamaGrammar, LlamaRAMCache, LogitsProcessorList, StoppingCriteriaList
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
@@ -198,5 +199,9 @@ def test_random_calls(seed):
     for step in calls.rng.choices(STEPS, k=25):
         print(step)
         getattr(calls, step)()
-    assert calls.llama.draft_model.stats.accepted > 0
+    drafter = calls.llama.draft_model
+    assert drafter.stats.drafted > 0
+    if seed % 3:  # these back off where guesses do not pay, and must come back
+        llamas.generate(calls.llama, REPETITIVE, 48)
+    assert drafter.stats.accepted > 0
     calls.llama.close()

@@ -36,8 +36,9 @@ bool common_tree_panel::guard(member & m, const std::function<void(common_tree_s
         body(*m.source);
         return true;
     } catch (const std::exception & err) {
+        m.n_failures++;
         LOG_WRN("the source '%s' %s: %s\n", m.source->info.name,
-                ++m.n_failures < N_FAILURES_MAX ? "starts afresh" : "keeps failing and is now off", err.what());
+                m.n_failures < N_FAILURES_MAX ? "starts afresh" : "keeps failing and is now off", err.what());
     }
 
     if (common_tree_cache * cache = m.source->cache()) {
