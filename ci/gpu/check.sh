@@ -52,6 +52,7 @@ sanitize FLASH_ATTN_RING racecheck FLASH_ATTN_RING 'n_kv=[0-9]{1,4},n_nodes=(1|9
 # On Ampere and newer, these cases also require the batch kernel's rounding, its bits and its fusions.
 capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader -i 0)
 ((${capability%.*} < 8)) || export GGML_TEST_MMQ_BATCH=1
+[[ $capability != 9.0 ]] || export GGML_TEST_MMQ_F16=1
 
 matmuls=MMQ_BATCH,MMQ_BATCH_FUSED,MMQ_BATCH_EXPERTS
 start MMQ_BATCH ops "$bin/test-backend-ops" -o "$matmuls,MMQ_BATCH_EXACT" -j 4
@@ -65,9 +66,7 @@ sanitize "MMQ_BATCH alone" racecheck MMQ_BATCH_EXPERTS 'q4_K,m=144,k=768'
 sanitize MMQ_BATCH_EXPERTS memcheck MMQ_BATCH_EXPERTS 'n_expert=(70|512),'
 sanitize MMQ_BATCH_EXPERTS racecheck MMQ_BATCH_EXPERTS 'n_expert=70,.*n_tokens=65,shared=1'
 
-# The kernels of prompts. On Hopper, the dense cases require the rounding of F16.
-[[ $capability != 9.0 ]] || export GGML_TEST_MMQ_F16=1
-
+# The kernels of prompts.
 start MMQ_WIDE ops "$bin/test-backend-ops" -o MMQ_WIDE,MMQ_WIDE_EXACT,MMQ_WIDE_FUSED,MMQ_WIDE_EXPERTS -j 4
 sanitize MMQ_WIDE memcheck MMQ_WIDE,MMQ_WIDE_EXPERTS,MMQ_WIDE_FUSED 'm=(131|48),|n_expert=9,|n_seqs=3'
 sanitize MMQ_WIDE racecheck MMQ_WIDE '(q4_K,m=(131|48)|(q8_0|iq3_s),m=131),.*int8=0|q6_K,m=131,.*int8=1'

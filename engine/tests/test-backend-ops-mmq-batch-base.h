@@ -35,6 +35,39 @@ struct test_mmq_batch_base : public test_case {
         return product;
     }
 
+    static ggml_tensor * with_int8(ggml_tensor * product, bool int8) {
+        if (int8) {
+            ggml_prec_set_src(product, GGML_PREC_Q8, 1);
+        }
+        return product;
+    }
+
+    // Hopper has F16 for all types in a prompt, and for the common ones in a small batch.
+    static bool rounds_to_int8(const ggml_tensor * product) {
+        const ggml_type type = product->src[0]->type;
+        const bool      is_common =
+            type == GGML_TYPE_Q8_0 || type == GGML_TYPE_IQ4_XS || (type >= GGML_TYPE_Q3_K && type <= GGML_TYPE_Q6_K);
+
+        return !getenv("GGML_TEST_MMQ_F16") || ggml_prec_get_src(product, 1) == GGML_PREC_Q8 ||
+               (product->ne[1] <= 256 && !is_common);
+    }
+
+    // Rounds as mmq-batch does: one scale for 32 values, rounded up to the 11 bits of TF32.
+    static void round_to_int8(std::vector<float> & y) {
+        for (auto run = y.begin(); run != y.end(); run += 32) {
+            float largest = 0.0f;
+            float total   = 0.0f;
+            for (int i = 0; i < 32; ++i) {
+                largest = std::max(largest, fabsf(run[i]));
+                total += fabsf(run[i]);
+            }
+            int         exponent;
+            const float mantissa = frexpf(std::max(largest * (1.0f / 127), total * (1.0f / 2030)), &exponent);
+            const float d        = ldexpf(ceilf(2048 * mantissa), exponent - 11);
+            std::transform(run, run + 32, run, [d](float v) { return d * nearbyintf(v * (1.0f / d)); });
+        }
+    }
+
     // Some types take a microsecond a weight to quantize, so large tensors repeat a prime number of blocks.
     static void init_uniform(ggml_tensor * t, float bound) {
         constexpr int64_t period = 521 * 256;

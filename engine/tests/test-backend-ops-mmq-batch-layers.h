@@ -17,6 +17,7 @@ struct test_mmq_batch_fused : public test_mmq_batch_graph {
     const int64_t   n_tokens;
     const int64_t   n_seqs;
     const keep_kind keep;
+    const bool      int8;
 
     static constexpr int64_t n_embd  = 768;
     static constexpr int64_t n_inner = 512;
@@ -27,20 +28,22 @@ struct test_mmq_batch_fused : public test_mmq_batch_graph {
                          int64_t   head_size,
                          int64_t   n_tokens,
                          int64_t   n_seqs = 1,
-                         keep_kind keep   = KEEP_NONE) :
+                         keep_kind keep   = KEEP_NONE,
+                         bool      int8   = false) :
         type(type),
         gate(gate),
         head_size(head_size),
         n_tokens(n_tokens),
         n_seqs(n_seqs),
-        keep(keep) {}
+        keep(keep),
+        int8(int8) {}
 
     std::string op_desc(ggml_tensor *) override { return "MMQ_BATCH_FUSED"; }
 
-    std::string vars() override { return VARS_TO_STR6(type, gate, head_size, n_tokens, n_seqs, keep); }
+    std::string vars() override { return VARS_TO_STR7(type, gate, head_size, n_tokens, n_seqs, keep, int8); }
 
     std::unique_ptr<test_mmq_batch_graph> for_one_token() override {
-        return std::make_unique<test_mmq_batch_fused>(type, gate, head_size, 1, 1, keep);
+        return std::make_unique<test_mmq_batch_fused>(type, gate, head_size, 1, 1, keep, int8);
     }
 
     ggml_tensor * build_graph(ggml_context * ctx, ggml_context * ctx_weights) override {
@@ -54,7 +57,7 @@ struct test_mmq_batch_fused : public test_mmq_batch_graph {
         };
         const auto project = [&](ggml_tensor * y, ggml_type type_x, int64_t nrows) {
             ggml_tensor * x = ggml_new_tensor_2d(ctx_weights ? ctx_weights : ctx, type_x, y->ne[0], nrows);
-            return ggml_mul_mat(ctx, ggml_set_name(x, "weights"), y);
+            return with_int8(ggml_mul_mat(ctx, ggml_set_name(x, "weights"), y), int8);
         };
         const auto norm = [&](ggml_tensor * y) {
             return intermediate(

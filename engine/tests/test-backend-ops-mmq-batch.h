@@ -2,7 +2,8 @@
 // operations around them. Select them with -o MMQ_BATCH,MMQ_BATCH_EXACT,MMQ_BATCH_FUSED,MMQ_BATCH_EXPERTS.
 //
 // With GGML_TEST_MMQ_BATCH set, they also require what only CUDA's mmq-batch gives: its rounding, the same bits in every
-// batch, and its fusions. A test cannot ask a backend whether its GPU is new enough for that.
+// batch, and its fusions. A test cannot ask a backend whether its GPU is new enough for that. With GGML_TEST_MMQ_F16 as well,
+// the rounding is Hopper's, to F16.
 
 #pragma once
 
@@ -11,24 +12,26 @@
 
 #include <numeric>
 
-// m rows of k weights, times n columns.
+// m rows of k weights, times n columns. A product that asks for int8 activations gets them on every GPU.
 struct test_mmq_batch : public test_mmq_batch_base {
     const ggml_type type;
     const int64_t   m;
     const int64_t   n;
     const int64_t   k;
+    const bool      int8;
     const bool      views;  // both operands have gaps between their rows
 
-    test_mmq_batch(ggml_type type, int64_t m, int64_t n, int64_t k, bool views = false) :
+    test_mmq_batch(ggml_type type, int64_t m, int64_t n, int64_t k, bool int8, bool views = false) :
         type(type),
         m(m),
         n(n),
         k(k),
+        int8(int8),
         views(views) {}
 
     std::string op_desc(ggml_tensor *) override { return "MMQ_BATCH"; }
 
-    std::string vars() override { return VARS_TO_STR5(type, m, n, k, views); }
+    std::string vars() override { return VARS_TO_STR6(type, m, n, k, int8, views); }
 
     // Repeating the product is slow, and one column count per shape shows a race as well as all of them.
     bool deterministic(ggml_backend_t backend) override {
@@ -45,7 +48,7 @@ struct test_mmq_batch : public test_mmq_batch_base {
             x = ggml_view_2d(ctx, x, k, m, x->nb[1], 0);
             y = ggml_view_2d(ctx, y, k, n, y->nb[1], 4 * sizeof(float));
         }
-        return ggml_mul_mat(ctx, x, y);
+        return with_int8(ggml_mul_mat(ctx, x, y), int8);
     }
 };
 
@@ -55,15 +58,21 @@ struct test_mmq_batch_exact : public test_mmq_batch_base {
 
     const int64_t m;
     const int64_t k;
+    const bool    int8;
     const bool    cut;  // the weights are the first rows of a larger matrix
 
     std::vector<ggml_tensor *> products;
 
-    test_mmq_batch_exact(ggml_type type, int64_t m, int64_t k, bool cut = false) : type(type), m(m), k(k), cut(cut) {}
+    test_mmq_batch_exact(ggml_type type, int64_t m, int64_t k, bool int8, bool cut = false) :
+        type(type),
+        m(m),
+        k(k),
+        int8(int8),
+        cut(cut) {}
 
     std::string op_desc(ggml_tensor *) override { return "MMQ_BATCH_EXACT"; }
 
-    std::string vars() override { return VARS_TO_STR4(type, m, k, cut); }
+    std::string vars() override { return VARS_TO_STR5(type, m, k, int8, cut); }
 
     // The CPU has one scale for 256 activations, which outliers make coarse.
     double max_nmse_err() override { return 2e-3; }
@@ -79,7 +88,8 @@ struct test_mmq_batch_exact : public test_mmq_batch_base {
 
         products.clear();
         for (int64_t n : { 1, 3, 9, 24, 32, 40, 64, 65, 200, 256 }) {
-            products.push_back(with_same_bits(ggml_mul_mat(ctx, x, ggml_view_2d(ctx, y, k, n, y->nb[1], 0))));
+            ggml_tensor * product = ggml_mul_mat(ctx, x, ggml_view_2d(ctx, y, k, n, y->nb[1], 0));
+            products.push_back(with_same_bits(with_int8(product, int8)));
             if (gf) {
                 ggml_build_forward_expand(gf, products.back());
             }
@@ -99,27 +109,10 @@ struct test_mmq_batch_exact : public test_mmq_batch_base {
         ggml_backend_tensor_set(y, values.data(), 0, ggml_nbytes(y));
     }
 
-    // The relative distance of a product from that of exact weights with int8 activations, one scale for 32.
-    // Weights that are not quantized get the activations as they are.
-    double distance_from_emulation(ggml_tensor * product) const {
+    // The relative distance of a product from that of exact weights with the activations y.
+    double distance_from_emulation(ggml_tensor * product, const std::vector<float> & y) const {
         const std::vector<float> x      = tensor_to_float(product->src[0]);
         const std::vector<float> result = tensor_to_float(product);
-
-        std::vector<float> y = tensor_to_float(product->src[1]);
-        for (auto run = y.begin(); ggml_is_quantized(type) && run != y.end(); run += 32) {
-            float largest = 0.0f;
-            float total   = 0.0f;
-            for (int i = 0; i < 32; ++i) {
-                largest = std::max(largest, fabsf(run[i]));
-                total += fabsf(run[i]);
-            }
-
-            // rounded up to the 11 bits of TF32
-            int         exponent;
-            const float mantissa = frexpf(std::max(largest * (1.0f / 127), total * (1.0f / 2030)), &exponent);
-            const float d        = ldexpf(ceilf(2048 * mantissa), exponent - 11);
-            std::transform(run, run + 32, run, [d](float v) { return d * nearbyintf(v * (1.0f / d)); });
-        }
 
         std::vector<float> emulated(result.size());
         for (size_t i = 0; i < emulated.size(); ++i) {
@@ -142,13 +135,79 @@ struct test_mmq_batch_exact : public test_mmq_batch_base {
             }
         }
 
-        // The rounding itself is about 8e-3. Q4_K and Q5_K apply their mins in TF32.
-        const double distance = distance_from_emulation(products[1]);
-        if (distance > (!ggml_is_quantized(type)                         ? 1e-5 :
-                        type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K ? 6e-4 :
-                                                                           3e-4)) {
+        std::vector<float> y     = tensor_to_float(products[1]->src[1]);
+        double             limit = ggml_is_quantized(type) ? 1.5e-3 : 1e-5;
+        if (ggml_is_quantized(type) && rounds_to_int8(products[1])) {
+            // That rounding itself is about 8e-3. Q4_K and Q5_K apply their mins in TF32.
+            round_to_int8(y);
+            limit = type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K ? 6e-4 : 3e-4;
+        }
+        if (const double distance = distance_from_emulation(products[1], y); !(distance < limit)) {
             printf("%.1e from the emulation ", distance);
             return false;
+        }
+        return true;
+    }
+};
+
+// Heavy-tailed activations, in columns whose sizes lie far outside the range of F16. The last ones come twice, so that
+// they meet different neighbours.
+struct test_mmq_batch_range : public test_mmq_batch {
+    static constexpr int64_t n_twice = 3;
+
+    ggml_tensor * product = nullptr;
+
+    test_mmq_batch_range(ggml_type type, int64_t n, bool int8) : test_mmq_batch(type, 150, n, 512, int8) {}
+
+    std::string op_desc(ggml_tensor *) override { return "MMQ_BATCH_EXACT"; }
+
+    // The CPU has one scale for 256 activations, which outliers make coarse.
+    double max_nmse_err() override { return 2e-3; }
+
+    bool run_whole_graph() override { return true; }
+
+    ggml_tensor * build_graph(ggml_context * ctx, ggml_context * ctx_weights) override {
+        return product = test_mmq_batch::build_graph(ctx, ctx_weights);
+    }
+
+    void initialize_tensors(ggml_context * ctx) override {
+        test_mmq_batch::initialize_tensors(ctx);
+
+        std::mt19937                       rng(1);
+        std::student_t_distribution<float> distribution(3.0f);
+
+        std::vector<float> values(k * n);
+        for (int64_t i = 0; i < k * n; ++i) {
+            values[i] = ldexpf(distribution(rng), 15 - 5 * int(i / k % 9));
+        }
+        std::copy_n(values.end() - n_twice * k, n_twice * k, values.begin());
+        ggml_backend_tensor_set(product->src[1], values.data(), 0, ggml_nbytes(product->src[1]));
+    }
+
+    bool shows_mmq_batch() override {
+        const std::vector<float> x      = tensor_to_float(product->src[0]);
+        const std::vector<float> result = tensor_to_float(product);
+
+        if (!std::equal(result.end() - n_twice * m, result.end(), result.begin())) {
+            printf("a column depends on its neighbours ");
+            return false;
+        }
+
+        std::vector<float> y = tensor_to_float(product->src[1]);
+        if (rounds_to_int8(product)) {
+            round_to_int8(y);
+        }
+
+        // Any other rounding to int8 is about 8e-3 away.
+        std::vector<float> expected(m);
+        for (int64_t col = 0; col < n; col += 7) {
+            for (int64_t row = 0; row < m; ++row) {
+                expected[row] = std::inner_product(&y[col * k], &y[col * k] + k, &x[row * k], 0.0);
+            }
+            if (const double distance = sqrt(nmse(expected.data(), &result[col * m], m)); !(distance < 1.5e-3)) {
+                printf("column %d is %.1e off ", int(col), distance);
+                return false;
+            }
         }
         return true;
     }
@@ -158,7 +217,7 @@ struct test_mmq_batch_exact : public test_mmq_batch_base {
 struct test_mmq_batch_refused : public test_mmq_batch {
     const ggml_tensor * weights = nullptr;
 
-    test_mmq_batch_refused(ggml_type type, int64_t m, int64_t k) : test_mmq_batch(type, m, 3, k) {}
+    test_mmq_batch_refused(ggml_type type, int64_t m, int64_t k) : test_mmq_batch(type, m, 3, k, false) {}
 
     ggml_tensor * build_graph(ggml_context * ctx, ggml_context * ctx_weights) override {
         ggml_tensor * product = test_mmq_batch::build_graph(ctx, ctx_weights);
@@ -237,7 +296,7 @@ struct test_mmq_batch_id : public test_mmq_batch_graph {
 
 // Weights and activations that all have one size and one sign give the largest sums that a type allows.
 struct test_mmq_batch_extreme : public test_mmq_batch {
-    explicit test_mmq_batch_extreme(ggml_type type) : test_mmq_batch(type, 6, 2, 256) {}
+    test_mmq_batch_extreme(ggml_type type, bool int8) : test_mmq_batch(type, 6, 2, 256, int8) {}
 
     void initialize_tensors(ggml_context * ctx) override {
         test_mmq_batch::initialize_tensors(ctx);
@@ -263,24 +322,27 @@ static void add_mmq_batch_cases(std::vector<std::unique_ptr<test_case>> & test_c
     for (ggml_type type :
          { GGML_TYPE_Q4_0, GGML_TYPE_Q8_0, GGML_TYPE_Q2_K, GGML_TYPE_Q3_K, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K,
            GGML_TYPE_Q6_K, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_S, GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS }) {
-        // An odd number of blocks per row gives the rows every alignment that their type allows.
-        for (int64_t n = 1; n <= 64; ++n) {
-            test_cases.emplace_back(new test_mmq_batch(type, 120 + n, n, 768));
-        }
-        for (int64_t n : { 65, 72, 96, 128, 129, 200, 256 }) {
-            test_cases.emplace_back(new test_mmq_batch(type, 131, n, 512));
-        }
-        for (int64_t m : { 1, 2, 48, 257 }) {
-            test_cases.emplace_back(new test_mmq_batch(type, m, 24, 256));
-            test_cases.emplace_back(new test_mmq_batch(type, m, 24, 5120, true));
-        }
+        for (bool int8 : { false, true }) {
+            // An odd number of blocks per row gives the rows every alignment that their type allows.
+            for (int64_t n = 1; n <= 64; ++n) {
+                test_cases.emplace_back(new test_mmq_batch(type, 120 + n, n, 768, int8));
+            }
+            for (int64_t n : { 65, 72, 96, 128, 129, 200, 256 }) {
+                test_cases.emplace_back(new test_mmq_batch(type, 131, n, 512, int8));
+            }
+            for (int64_t m : { 1, 2, 48, 257 }) {
+                test_cases.emplace_back(new test_mmq_batch(type, m, 24, 256, int8));
+                test_cases.emplace_back(new test_mmq_batch(type, m, 24, 5120, int8, true));
+            }
 
-        // Enough work that a CUDA block reuses its pipeline stages, and covers both whole and split tiles.
-        test_cases.emplace_back(new test_mmq_batch(type, 52001, 24, 768));
-        test_cases.emplace_back(new test_mmq_batch(type, 4098, 250, 2304));
+            // Enough work that a CUDA block reuses its pipeline stages, and covers both whole and split tiles.
+            test_cases.emplace_back(new test_mmq_batch(type, 52001, 24, 768, int8));
+            test_cases.emplace_back(new test_mmq_batch(type, 4098, 250, 2304, int8));
 
-        test_cases.emplace_back(new test_mmq_batch_extreme(type));
-        test_cases.emplace_back(new test_mmq_batch_exact(type, 1100, 2560));
+            test_cases.emplace_back(new test_mmq_batch_extreme(type, int8));
+            test_cases.emplace_back(new test_mmq_batch_exact(type, 1100, 2560, int8));
+            test_cases.emplace_back(new test_mmq_batch_range(type, 40, int8));
+        }
 
         test_cases.emplace_back(new experts(type, 7, 2, 1, experts::SHARED_LAST, false, true));
         test_cases.emplace_back(new experts(type, 7, 3, 17, experts::SHARED_MOVED, true, false));
@@ -291,11 +353,14 @@ static void add_mmq_batch_cases(std::vector<std::unique_ptr<test_case>> & test_c
             test_cases.emplace_back(new fused(type, fused::GATED_NORM, 128, n_tokens));
             test_cases.emplace_back(new fused(type, fused::SIGMOID_GATE, 256, n_tokens));
         }
+        for (int64_t n_tokens : { 5, 70 }) {
+            test_cases.emplace_back(new fused(type, fused::GATED_NORM, 128, n_tokens, 1, fused::KEEP_NONE, true));
+        }
     }
 
     for (ggml_type type : { GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16 }) {
         for (const auto & [m, k] : { std::pair(1, 2048), { 8, 256 }, { 1100, 2560 }, { 131, 960 }, { 17, 33 } }) {
-            test_cases.emplace_back(new test_mmq_batch_exact(type, m, k));
+            test_cases.emplace_back(new test_mmq_batch_exact(type, m, k, false));
         }
         test_cases.emplace_back(new test_mmq_batch_bias(type, 5));
         test_cases.emplace_back(new test_mmq_batch_id(type, 33, 256, 17, true));
@@ -303,7 +368,7 @@ static void add_mmq_batch_cases(std::vector<std::unique_ptr<test_case>> & test_c
     }
     test_cases.emplace_back(new test_mmq_batch_bias(GGML_TYPE_Q8_0, 5));
     test_cases.emplace_back(new test_mmq_batch_id(GGML_TYPE_Q4_K, 144, 256, 256, false));
-    test_cases.emplace_back(new test_mmq_batch_exact(GGML_TYPE_Q6_K, 768, 1280, true));
+    test_cases.emplace_back(new test_mmq_batch_exact(GGML_TYPE_Q6_K, 768, 1280, false, true));
     test_cases.emplace_back(new test_mmq_batch_refused(GGML_TYPE_Q8_0, 16, 960));
     test_cases.emplace_back(new test_mmq_batch_refused(GGML_TYPE_Q5_0, 16, 256));
 

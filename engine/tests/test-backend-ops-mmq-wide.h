@@ -8,126 +8,25 @@
 
 #include "test-backend-ops-mmq-batch.h"
 
-// m rows of k weights, times n columns. A product that asks for int8 activations gets them on every GPU.
 struct test_mmq_wide : public test_mmq_batch {
-    const bool int8;
-
-    test_mmq_wide(ggml_type type, int64_t m, int64_t n, int64_t k, bool int8, bool views = false) :
-        test_mmq_batch(type, m, n, k, views),
-        int8(int8) {}
+    using test_mmq_batch::test_mmq_batch;
 
     std::string op_desc(ggml_tensor *) override { return "MMQ_WIDE"; }
-
-    std::string vars() override { return VARS_TO_STR6(type, m, n, k, int8, views); }
-
-    ggml_tensor * build_graph(ggml_context * ctx, ggml_context * ctx_weights) override {
-        ggml_tensor * product = test_mmq_batch::build_graph(ctx, ctx_weights);
-        if (int8) {
-            ggml_prec_set_src(product, GGML_PREC_Q8, 1);
-        }
-        return product;
-    }
 };
 
-// Heavy-tailed activations, in columns whose sizes lie far outside the range of F16. The last ones come twice, so that
-// they meet different neighbours.
-struct test_mmq_wide_exact : public test_mmq_wide {
-    static constexpr int64_t n_twice = 3;
-
-    ggml_tensor * product = nullptr;
-
-    test_mmq_wide_exact(ggml_type type, bool int8) : test_mmq_wide(type, 150, 300, 512, int8) {}
+struct test_mmq_wide_exact : public test_mmq_batch_range {
+    test_mmq_wide_exact(ggml_type type, bool int8) : test_mmq_batch_range(type, 300, int8) {}
 
     std::string op_desc(ggml_tensor *) override { return "MMQ_WIDE_EXACT"; }
-
-    // The CPU has one scale for 256 activations, which outliers make coarse.
-    double max_nmse_err() override { return 2e-3; }
-
-    bool run_whole_graph() override { return true; }
-
-    ggml_tensor * build_graph(ggml_context * ctx, ggml_context * ctx_weights) override {
-        return product = test_mmq_wide::build_graph(ctx, ctx_weights);
-    }
-
-    void initialize_tensors(ggml_context * ctx) override {
-        test_mmq_wide::initialize_tensors(ctx);
-
-        std::mt19937                       rng(1);
-        std::student_t_distribution<float> distribution(3.0f);
-
-        std::vector<float> values(k * n);
-        for (int64_t i = 0; i < k * n; ++i) {
-            values[i] = ldexpf(distribution(rng), 15 - 5 * int(i / k % 9));
-        }
-        std::copy_n(values.end() - n_twice * k, n_twice * k, values.begin());
-        ggml_backend_tensor_set(product->src[1], values.data(), 0, ggml_nbytes(product->src[1]));
-    }
-
-    // Rounds as mmq-batch does: one scale for 32 values, rounded up to the 11 bits of TF32.
-    static void round_to_int8(std::vector<float> & y) {
-        for (auto run = y.begin(); run != y.end(); run += 32) {
-            float largest = 0.0f;
-            float total   = 0.0f;
-            for (int i = 0; i < 32; ++i) {
-                largest = std::max(largest, fabsf(run[i]));
-                total += fabsf(run[i]);
-            }
-            int         exponent;
-            const float mantissa = frexpf(std::max(largest * (1.0f / 127), total * (1.0f / 2030)), &exponent);
-            const float d        = ldexpf(ceilf(2048 * mantissa), exponent - 11);
-            std::transform(run, run + 32, run, [d](float v) { return d * nearbyintf(v * (1.0f / d)); });
-        }
-    }
-
-    bool shows_mmq_batch() override {
-        const std::vector<float> x      = tensor_to_float(product->src[0]);
-        const std::vector<float> result = tensor_to_float(product);
-
-        if (!std::equal(result.end() - n_twice * m, result.end(), result.begin())) {
-            printf("a column depends on its neighbours ");
-            return false;
-        }
-
-        std::vector<float> y = tensor_to_float(product->src[1]);
-        if (int8 || !getenv("GGML_TEST_MMQ_F16")) {
-            round_to_int8(y);
-        }
-
-        // Any other rounding to int8 is about 8e-3 away.
-        std::vector<float> expected(m);
-        for (int64_t col = 0; col < n; col += 7) {
-            for (int64_t row = 0; row < m; ++row) {
-                expected[row] = std::inner_product(&y[col * k], &y[col * k] + k, &x[row * k], 0.0);
-            }
-            if (const double distance = sqrt(nmse(expected.data(), &result[col * m], m)); !(distance < 1.5e-3)) {
-                printf("column %d is %.1e off ", int(col), distance);
-                return false;
-            }
-        }
-        return true;
-    }
 };
 
 struct test_mmq_wide_fused : public test_mmq_batch_fused {
-    const bool int8;
-
     test_mmq_wide_fused(ggml_type type, gate_kind gate, int64_t n_seqs, bool int8, keep_kind keep = KEEP_NONE) :
-        test_mmq_batch_fused(type, gate, gate == GATED_NORM ? 128 : 256, 261 / n_seqs, n_seqs, keep),
-        int8(int8) {}
+        test_mmq_batch_fused(type, gate, gate == GATED_NORM ? 128 : 256, 261 / n_seqs, n_seqs, keep, int8) {}
 
     std::string op_desc(ggml_tensor *) override { return "MMQ_WIDE_FUSED"; }
 
     std::string vars() override { return VARS_TO_STR5(type, gate, n_seqs, int8, keep); }
-
-    ggml_tensor * build_graph(ggml_context * ctx, ggml_context * ctx_weights) override {
-        ggml_tensor * out = test_mmq_batch_fused::build_graph(ctx, ctx_weights);
-        for (ggml_tensor * t = ggml_get_first_tensor(ctx); t; t = ggml_get_next_tensor(ctx, t)) {
-            if (int8 && t->op == GGML_OP_MUL_MAT && ggml_is_quantized(t->src[0]->type)) {
-                ggml_prec_set_src(t, GGML_PREC_Q8, 1);
-            }
-        }
-        return out;
-    }
 
     bool shows_mmq_batch() override {
         return std::all_of(elided.begin(), elided.end(),

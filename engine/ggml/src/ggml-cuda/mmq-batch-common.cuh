@@ -7,16 +7,19 @@
 // A tile that one block covers goes straight to dst. The other tiles are left as partial sums, which their next
 // reader adds up in a fixed order: the following mmq_batch_quantize, or else mmq_batch_finish.
 //
+// On Hopper, mmq_batch_mul_f16 takes the place of mmq_batch_mul for the common types, with larger tiles and y in F16.
+//
 // The cuts follow from the matrices' shapes and types and from the device. A column therefore gets the same bits
 // whatever else is in its batch.
 
 #include "common.cuh"
 
-static constexpr int MMQ_BATCH_TILE_ROWS    = 128;
-static constexpr int MMQ_BATCH_GROUP_COLS   = 8;  // columns of one MMA
-static constexpr int MMQ_BATCH_MAX_GROUPS   = 8;  // per CUDA block; more columns take several passes
-static constexpr int MMQ_BATCH_MAX_COLS     = 256;
-static constexpr int MMQ_BATCH_MAX_MATRICES = 4;
+static constexpr int MMQ_BATCH_TILE_ROWS     = 128;
+static constexpr int MMQ_BATCH_F16_TILE_ROWS = 256;
+static constexpr int MMQ_BATCH_GROUP_COLS    = 8;  // columns of one MMA
+static constexpr int MMQ_BATCH_MAX_GROUPS    = 8;  // per CUDA block; more columns take several passes
+static constexpr int MMQ_BATCH_MAX_COLS      = 256;
+static constexpr int MMQ_BATCH_MAX_MATRICES  = 4;
 
 // The quantized types, each with its block, the values in a unit, and the relative time of a unit. That time lies
 // between the unit's bytes, the bound with few columns, and its instructions, the bound with many.
@@ -38,6 +41,13 @@ static constexpr int MMQ_BATCH_MAX_MATRICES = 4;
     X(GGML_TYPE_F32, float, 1, 32, 10) \
     X(GGML_TYPE_F16, half, 1, 64, 16)  \
     X(GGML_TYPE_BF16, nv_bfloat16, 1, 64, 16)
+
+// The types of Hopper's kernel. The others take more instructions to widen than int8's scales cost up to 32 columns.
+// clang-format off
+#define MMQ_BATCH_F16_TYPES(X) \
+    X(GGML_TYPE_Q8_0) X(GGML_TYPE_Q3_K) X(GGML_TYPE_Q4_K) X(GGML_TYPE_Q5_K) X(GGML_TYPE_Q6_K) X(GGML_TYPE_IQ4_XS) \
+    X(GGML_TYPE_F32) X(GGML_TYPE_F16) X(GGML_TYPE_BF16)
+// clang-format on
 
 static constexpr __host__ __device__ bool mmq_batch_is_float(const ggml_type type) {
     return type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16;
@@ -83,6 +93,17 @@ struct alignas(128) mmq_batch_y_q8 {
     float  sums[WARP_SIZE];             // of the rounded values of sub-block t, as TF32
 };
 
+// 8 columns of 128 activations for Hopper's warpgroup MMAs, which read them from shared memory as they lie here.
+struct alignas(128) mmq_batch_y_f16 {
+    static constexpr int nvalues = 128;
+
+    // pairs[2*i + j][column][t] holds the 2 values from 16*i + 4*t + 2*j, which is where the decoders' fall in an MMA.
+    half2 pairs[16][MMQ_BATCH_GROUP_COLS][4];
+
+    // A power of 2, the same for both halves of 256 values, that keeps them within the range of F16.
+    float d[MMQ_BATCH_GROUP_COLS];
+};
+
 // 8 columns of 32 activations for weights that are not quantized.
 struct alignas(128) mmq_batch_y_f32 {
     static constexpr int nvalues = 32;
@@ -93,6 +114,7 @@ struct alignas(128) mmq_batch_y_f32 {
 // The activations, as arrays of [run of values][column group].
 struct mmq_batch_y {
     mmq_batch_y_q8 *  q8;
+    mmq_batch_y_f16 * f16;  // if not null, takes the place of q8
     mmq_batch_y_f32 * f32;  // null if all matrices are quantized
 
     // Quantization does not depend on a column's scale, so the factor of an RMS norm is applied to the product instead
@@ -106,6 +128,9 @@ struct mmq_batch_y {
     int ngroups;  // per pass
 
     __host__ __device__ int ncols_padded() const { return npasses * ngroups * MMQ_BATCH_GROUP_COLS; }
+
+    // Of the kernel that multiplies with these.
+    __host__ __device__ int tile_rows() const { return f16 ? MMQ_BATCH_F16_TILE_ROWS : MMQ_BATCH_TILE_ROWS; }
 
     // The length of one of the arrays.
     template <typename y_t> size_t size() const { return size_t(nvalues / y_t::nvalues) * npasses * ngroups; }
@@ -125,6 +150,8 @@ struct mmq_batch_f32 {
     // If not 0, each column is the sum of this many vectors that follow each other in data: the results of experts.
     int nvectors;
 
+    int tile_rows = MMQ_BATCH_TILE_ROWS;  // of the partial sums; a power of 2
+
     bool is_complete() const { return !partials && nvectors == 0; }
 };
 
@@ -139,7 +166,9 @@ struct mmq_batch_matrix {
     // set by mmq_batch_plan, like the partial sums of dst
     int first_block;
 
-    __host__ __device__ int ntiles() const { return (nrows + MMQ_BATCH_TILE_ROWS - 1) / MMQ_BATCH_TILE_ROWS; }
+    __host__ __device__ int ntiles(const int tile_rows = MMQ_BATCH_TILE_ROWS) const {
+        return (nrows + tile_rows - 1) / tile_rows;
+    }
 };
 
 struct mmq_batch_product {
@@ -147,6 +176,10 @@ struct mmq_batch_product {
     int              nmatrices;
     int              nblocks;  // per pass
     mmq_batch_y      y;
+
+    // Weights that Hopper's kernel leaves in L2 for a later product, while the kernels between the two leave DRAM idle.
+    const char * later;
+    int          nbytes_later;
 
     __device__ int matrix_of_block(const int block) const {
         int i = 0;
@@ -181,6 +214,7 @@ mmq_batch_y mmq_batch_shape(int nvalues, int ncols);
 
 // As many CUDA blocks of a matrix multiplication as the GPU holds at once.
 int mmq_batch_max_blocks(int device);
+int mmq_batch_f16_max_blocks(int device);  // 0 if it cannot run that kernel
 
 // Divides the matrices of a product among the CUDA blocks. partials has room for mmq_batch_partials_size floats.
 size_t mmq_batch_partials_size(const mmq_batch_y & y, int device);
@@ -188,6 +222,7 @@ void   mmq_batch_plan(mmq_batch_product & product, float * partials, int device)
 
 void mmq_batch_quantize(const mmq_batch_input & input, const mmq_batch_y & y, cudaStream_t stream);
 void mmq_batch_mul(const mmq_batch_product & product, cudaStream_t stream);
+void mmq_batch_mul_f16(const mmq_batch_product & product, cudaStream_t stream);  // for y.f16
 void mmq_batch_finish(const mmq_batch_product & product, cudaStream_t stream);
 
 // Writes the sums of src's vectors, y.ncols columns of y.nvalues, to the contiguous dst.

@@ -37,8 +37,8 @@ static __device__ __forceinline__ uint32_t mmq_batch_six_bits(const uint32_t lo,
     return mmq_batch_select(0x0F0F0F0F, lo, (hi & 0x30303030) + 0xE0E0E0E0);
 }
 
-// The low and the high nibbles of a word, looked up in the 16 levels of IQ4. A permutation picks among 8 bytes.
-static __device__ __forceinline__ uint2 mmq_batch_iq4_levels(const uint32_t codes, const uint4 levels) {
+// The 8 nibbles of a word, in their order, looked up in the 16 levels of IQ4. A permutation picks among 8 bytes.
+static __device__ __forceinline__ uint2 mmq_batch_iq4_nibbles(const uint32_t codes, const uint4 levels) {
     const uint32_t index = codes & 0x77777777;
     const uint32_t half  = mmq_batch_and_or(codes >> 1, 0x44444444, 0x32103210);
 
@@ -48,7 +48,13 @@ static __device__ __forceinline__ uint2 mmq_batch_iq4_levels(const uint32_t code
         pairs[i] = mmq_batch_permute(mmq_batch_permute(levels.x, levels.y, index >> 16 * i),
                                      mmq_batch_permute(levels.z, levels.w, index >> 16 * i), half >> 16 * i);
     }
-    return make_uint2(__byte_perm(pairs[0], pairs[1], 0x6420), __byte_perm(pairs[0], pairs[1], 0x7531));
+    return make_uint2(pairs[0], pairs[1]);
+}
+
+// The same for the low nibbles, then the high ones.
+static __device__ __forceinline__ uint2 mmq_batch_iq4_levels(const uint32_t codes, const uint4 levels) {
+    const uint2 values = mmq_batch_iq4_nibbles(codes, levels);
+    return make_uint2(__byte_perm(values.x, values.y, 0x6420), __byte_perm(values.x, values.y, 0x7531));
 }
 
 // Negates byte i where bit i of signs is set. No entry of a code book is 0, so nothing carries.
@@ -138,7 +144,9 @@ struct mmq_batch_k_scales {
     static constexpr mmq_batch_form form = MMQ_BATCH_FORM_SCALE;
 
     float    d;
+    float    dmin;
     uint32_t scales[2];
+    uint32_t min_bytes[2];
     float2   mins;  // of the sub-blocks t and 4 + t, as TF32
 
     template <typename row_t> __device__ void begin(const row_t & x) {
@@ -149,10 +157,12 @@ struct mmq_batch_k_scales {
         scales[0] = head.y & 0x3F3F3F3F;
         scales[1] = mmq_batch_and_or(head.w, 0x0F0F0F0F, head.y >> 2 & 0x30303030);
 
-        const uint32_t mins_4_7 = mmq_batch_and_or(head.w >> 4, 0x0F0F0F0F, head.z >> 2 & 0x30303030);
+        dmin         = dm.y;
+        min_bytes[0] = head.z & 0x3F3F3F3F;
+        min_bytes[1] = mmq_batch_and_or(head.w >> 4, 0x0F0F0F0F, head.z >> 2 & 0x30303030);
 
-        mins.x = mmq_batch_round_tf32(-dm.y * float(mmq_batch_byte_to_int(head.z & 0x3F3F3F3F, x.t())));
-        mins.y = mmq_batch_round_tf32(-dm.y * float(mmq_batch_byte_to_int(mins_4_7, x.t())));
+        mins.x = mmq_batch_round_tf32(-dmin * float(mmq_batch_byte_to_int(min_bytes[0], x.t())));
+        mins.y = mmq_batch_round_tf32(-dmin * float(mmq_batch_byte_to_int(min_bytes[1], x.t())));
     }
 
     __device__ int scale(const int s) const { return mmq_batch_byte_to_int(scales[s / 4], s % 4); }

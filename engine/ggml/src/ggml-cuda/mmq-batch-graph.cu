@@ -78,6 +78,21 @@ static int mmq_batch_npairs(const mmq_batch_step & step) {
     return step.ncols() * (step.mixture->nused + (step.mixture->shared.down ? 1 : 0));
 }
 
+// Experts read the activations of their router, in int8. A node that asks for int8 activations gets them on every GPU.
+static bool takes_f16(const mmq_batch_step & step, const int device) {
+    const auto is_quantized = [](const ggml_tensor * t) {
+        return ggml_is_quantized(t->src[0]->type);
+    };
+    const auto allows_f16 = [](const ggml_tensor * t) {
+#    define MMQ_BATCH_IS(candidate) || t->src[0]->type == candidate
+        return (false MMQ_BATCH_F16_TYPES(MMQ_BATCH_IS)) && ggml_prec_get_src(t, 1) != GGML_PREC_Q8;
+#    undef MMQ_BATCH_IS
+    };
+
+    return !step.mixture && std::any_of(step.products.begin(), step.products.end(), is_quantized) &&
+           std::all_of(step.products.begin(), step.products.end(), allows_f16) && mmq_batch_f16_max_blocks(device) > 0;
+}
+
 namespace {
 
 // Launches the kernels of a run. Each waits for the one before it to end, so all steps can use the same buffers.
@@ -85,6 +100,7 @@ class mmq_batch_runner {
   public:
     mmq_batch_runner(ggml_backend_cuda_context & ctx, const std::vector<mmq_batch_step> & steps) : ctx(ctx) {
         size_t nvalues     = 0;
+        size_t nvalues_f16 = 0;
         size_t nvalues_f32 = 0;
         size_t npartials   = 0;
         size_t nresults    = 0;
@@ -93,6 +109,7 @@ class mmq_batch_runner {
             const size_t      size = size_t(y.nvalues) * y.ncols_padded();
 
             nvalues     = std::max(nvalues, size);
+            nvalues_f16 = std::max(nvalues_f16, takes_f16(step, ctx.device) ? size : 0);
             nvalues_f32 = std::max(nvalues_f32, has_float_weights(step) ? size : 0);
             npartials   = std::max(npartials, mmq_batch_partials_size(y, ctx.device));
             nresults    = std::max(nresults, step.mixture ? size_t(y.nvalues) * mmq_batch_npairs(step) : 0);
@@ -102,6 +119,9 @@ class mmq_batch_runner {
         partials.alloc(ctx.pool(), npartials);
         squares.alloc(ctx.pool(), nvalues / QK_K);
         y_q8.alloc(ctx.pool(), nvalues / (mmq_batch_y_q8::nvalues * MMQ_BATCH_GROUP_COLS));
+        if (nvalues_f16 > 0) {
+            y_f16.alloc(ctx.pool(), nvalues_f16 / (mmq_batch_y_f16::nvalues * MMQ_BATCH_GROUP_COLS));
+        }
         if (nvalues_f32 > 0) {
             y_f32.alloc(ctx.pool(), nvalues_f32 / (mmq_batch_y_f32::nvalues * MMQ_BATCH_GROUP_COLS));
         }
@@ -110,7 +130,8 @@ class mmq_batch_runner {
         }
     }
 
-    void run(const mmq_batch_step & step) {
+    // later are the weights to fetch ahead, or null.
+    void run(const mmq_batch_step & step, const ggml_tensor * later) {
         if (!step.reads_partials) {
             finish();
         }
@@ -121,6 +142,7 @@ class mmq_batch_runner {
         product.y = mmq_batch_shape(step.nvalues(), step.ncols());
 
         product.y.q8  = y_q8.get();
+        product.y.f16 = takes_f16(step, ctx.device) ? y_f16.get() : nullptr;
         product.y.f32 = has_float_weights(step) ? y_f32.get() : nullptr;
         if (step.norm) {
             product.y.eps     = ggml_get_op_params_f32(step.norm, 0);
@@ -134,6 +156,10 @@ class mmq_batch_runner {
         }
         for (const ggml_tensor * dst : step.products) {
             mmq_batch_add_matrix(product, dst->src[0], 0, dst->ne[0], (float *) dst->data);
+        }
+        if (later) {
+            product.later        = (const char *) later->data;
+            product.nbytes_later = ggml_nbytes(later) / 16 * 16;
         }
         multiply();
     }
@@ -153,6 +179,7 @@ class mmq_batch_runner {
     ggml_cuda_pool_alloc<float>           partials;
     ggml_cuda_pool_alloc<float>           squares;
     ggml_cuda_pool_alloc<mmq_batch_y_q8>  y_q8;
+    ggml_cuda_pool_alloc<mmq_batch_y_f16> y_f16;
     ggml_cuda_pool_alloc<mmq_batch_y_f32> y_f32;
     ggml_cuda_pool_alloc<float>           expert_results;  // [pair][value], already weighted
 
@@ -199,7 +226,7 @@ class mmq_batch_runner {
 
     void multiply() {
         mmq_batch_plan(product, partials.get(), ctx.device);
-        mmq_batch_mul(product, ctx.stream());
+        (product.y.f16 ? mmq_batch_mul_f16 : mmq_batch_mul)(product, ctx.stream());
     }
 
     // Follows the quantization of the step's activations, and leaves expert_results.
@@ -265,10 +292,12 @@ class mmq_batch_runner {
 
 }  // namespace
 
-static void mmq_batch_run(ggml_backend_cuda_context & ctx, const std::vector<mmq_batch_step> & steps) {
+static void mmq_batch_run(ggml_backend_cuda_context &         ctx,
+                          const std::vector<mmq_batch_step> & steps,
+                          const ggml_tensor *                 later = nullptr) {
     mmq_batch_runner runner(ctx, steps);
     for (const mmq_batch_step & step : steps) {
-        runner.run(step);
+        runner.run(step, &step == &steps.back() ? later : nullptr);
     }
     runner.finish();
 }
@@ -318,6 +347,16 @@ void ggml_cuda_mul_mat_q_batch(ggml_backend_cuda_context & ctx, ggml_tensor * ds
     }
 }
 
+// Those of the next MUL_MAT, such as the projection after attention, if they fit in half of an H100's L2.
+static const ggml_tensor * next_small_weights(const node_cursor & nodes) {
+    ggml_tensor ** end  = nodes.cgraph->nodes + nodes.cgraph->n_nodes;
+    ggml_tensor ** next = std::find_if(nodes.cgraph->nodes + nodes.next, end,
+                                       [](const ggml_tensor * t) { return t->op == GGML_OP_MUL_MAT; });
+
+    return next != end && mmq_batch_can_multiply(*next) && ggml_nbytes((*next)->src[0]) <= 25 << 20 ? (*next)->src[0] :
+                                                                                                      nullptr;
+}
+
 int ggml_cuda_mmq_batch_try_fuse(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const int i) {
     if (!mmq_batch_available(ggml_cuda_info().devices[ctx.device].cc)) {
         return 0;
@@ -330,7 +369,7 @@ int ggml_cuda_mmq_batch_try_fuse(ggml_backend_cuda_context & ctx, const ggml_cgr
     if (nodes.next <= i + 1) {
         return 0;
     }
-    mmq_batch_run(ctx, steps);
+    mmq_batch_run(ctx, steps, next_small_weights(nodes));
     return nodes.next - i - 1;
 }
 

@@ -34,19 +34,19 @@ template <int nruns, int nloads> struct mmq_batch_reader {
     __device__ mmq_batch_reader(const mmq_batch_f32 & src, const int row, const int col, const mmq_batch_y & y) {
         first  = src.data + col * src.stride_col + row / QK_K * src.stride_256 + row % QK_K;
         rest   = nullptr;
-        stride = 2 * y.ncols_padded() * MMQ_BATCH_TILE_ROWS;
+        stride = 2 * y.ncols_padded() * src.tile_rows;
         if (src.nvectors) {
             nterms = src.nvectors;
             rest   = first;
             stride = y.nvalues;
         } else if (src.partials) {
-            const int unit0  = row / MMQ_BATCH_TILE_ROWS * src.units_per_tile;
+            const int unit0  = (row >> (__ffs(src.tile_rows) - 1)) * src.units_per_tile;
             const int block0 = unit0 / src.units_per_block;
 
             nterms = (unit0 + src.units_per_tile - 1) / src.units_per_block - block0 + 1;
             if (nterms > 1) {
                 // For all blocks but the first, this tile is the one that they start with.
-                rest  = src.partials + block0 * stride + col * MMQ_BATCH_TILE_ROWS + row % MMQ_BATCH_TILE_ROWS;
+                rest  = src.partials + block0 * stride + col * src.tile_rows + (row & (src.tile_rows - 1));
                 first = block0 * src.units_per_block < unit0 ? rest + stride / 2 : rest;
             }
         }
@@ -109,6 +109,44 @@ static __device__ __forceinline__ int2 mmq_batch_round(const float (&v)[8], cons
         q[i / 4] |= uint32_t(__float2int_rn(v[i] * id) & 0xFF) << 8 * (i % 4);
     }
     return make_int2(q[0], q[1]);
+}
+
+// Writes the lane's 8 activations to column c of the run that has them.
+static __device__ __forceinline__ void mmq_batch_write(mmq_batch_y_q8 & out, const float (&v)[8], const int c) {
+    const int s = threadIdx.x / 4;
+    const int t = threadIdx.x % 4;
+
+    const float d   = mmq_batch_scale(v);
+    const int2  q   = mmq_batch_round(v, d);
+    const float sum = warp_reduce_sum<4>(float(ggml_cuda_dp4a(q.x, 0x01010101, ggml_cuda_dp4a(q.y, 0x01010101, 0))));
+
+    ((int2 *) &out.qs[s / 2 % 2][4 * c + t])[s % 2] = q;
+    if (t == 0) {
+        ((float *) &out.d[s / 2 % 2][c])[s % 2] = d * MMQ_BATCH_Y_GAIN;
+        out.sums[4 * c + s % 4]                 = mmq_batch_round_tf32(d * sum);
+    }
+}
+
+static __device__ __forceinline__ void mmq_batch_write(mmq_batch_y_f16 & out, const float (&v)[8], const int c) {
+    const int s = threadIdx.x / 4;
+    const int t = threadIdx.x % 4;
+
+    float largest = 0x1p-100f;
+#        pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        largest = fmaxf(largest, fabsf(v[i]));
+    }
+
+    // The largest of the warp's values gets the exponent 14.
+    const uint32_t d  = (__reduce_max_sync(0xFFFFFFFF, __float_as_uint(largest)) & 0x7F800000) - (14 << 23);
+    const float    id = __uint_as_float((254 << 23) - d);
+#        pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        out.pairs[4 * (s % 4) + i][c][t] = __floats2half2_rn(v[2 * i] * id, v[2 * i + 1] * id);
+    }
+    if (threadIdx.x % 16 == 0) {
+        out.d[c] = __uint_as_float(d);
+    }
 }
 
 // Waits for the kernel before, then computes the lane's 8 activations: 4 from row and 4 from row + 16.
@@ -194,7 +232,8 @@ static __device__ __forceinline__ float mmq_batch_activations(float (&v)[8],
 
 // A warp makes 256 values of one column. Lane 4*s + t has the part of sub-block s that MMA lane t needs.
 template <mmq_batch_op op>
-__launch_bounds__(MMQ_BATCH_SMALL_NWARPS * WARP_SIZE, op == MMQ_BATCH_OP_ADD_NORM ? 4 : mmq_batch_min_blocks(9)) static
+__launch_bounds__(MMQ_BATCH_SMALL_NWARPS * WARP_SIZE,
+                  op == MMQ_BATCH_OP_ADD_NORM ? 4 : mmq_batch_min_blocks(op == MMQ_BATCH_OP_SILU ? 10 : 9)) static
     __global__ void
     quantize_mmq_batch(const mmq_batch_input in, const mmq_batch_y y) {
 #    ifdef AMPERE_MMA_AVAILABLE
@@ -218,16 +257,11 @@ __launch_bounds__(MMQ_BATCH_SMALL_NWARPS * WARP_SIZE, op == MMQ_BATCH_OP_ADD_NOR
     const int group   = col / MMQ_BATCH_GROUP_COLS;
     const int c       = col % MMQ_BATCH_GROUP_COLS;
 
-    const float d   = mmq_batch_scale(v);
-    const int2  q   = mmq_batch_round(v, d);
-    const float sum = warp_reduce_sum<4>(float(ggml_cuda_dp4a(q.x, 0x01010101, ggml_cuda_dp4a(q.y, 0x01010101, 0))));
-
-    mmq_batch_y_q8 & out = y.q8[(2 * blockIdx.x + s / 4) * ngroups + group];
-
-    ((int2 *) &out.qs[s / 2 % 2][4 * c + t])[s % 2] = q;
-    if (t == 0) {
-        ((float *) &out.d[s / 2 % 2][c])[s % 2] = d * MMQ_BATCH_Y_GAIN;
-        out.sums[4 * c + s % 4]                 = mmq_batch_round_tf32(d * sum);
+    const int run = (2 * blockIdx.x + s / 4) * ngroups + group;
+    if (y.f16) {
+        mmq_batch_write(y.f16[run], v, c);
+    } else {
+        mmq_batch_write(y.q8[run], v, c);
     }
 
     if (y.f32) {
@@ -243,10 +277,10 @@ __launch_bounds__(MMQ_BATCH_SMALL_NWARPS * WARP_SIZE, op == MMQ_BATCH_OP_ADD_NOR
 }
 
 // blockIdx.x is a block of the matrix multiplication. The blocks that started inside a tile share out its columns.
-__launch_bounds__(MMQ_BATCH_FINISH_NWARPS * WARP_SIZE, mmq_batch_min_blocks(6)) static __global__ void finish_mmq_batch(
+__launch_bounds__(MMQ_BATCH_FINISH_NWARPS * WARP_SIZE, mmq_batch_min_blocks(8)) static __global__ void finish_mmq_batch(
     const mmq_batch_product product) {
 #    ifdef AMPERE_MMA_AVAILABLE
-    static_assert(MMQ_BATCH_TILE_ROWS == 4 * WARP_SIZE, "a warp covers one column of a tile");
+    static_assert(MMQ_BATCH_TILE_ROWS == 4 * WARP_SIZE, "a warp covers one column of that many rows");
 
     ggml_cuda_pdl_lc();
 
@@ -257,7 +291,7 @@ __launch_bounds__(MMQ_BATCH_FINISH_NWARPS * WARP_SIZE, mmq_batch_min_blocks(6)) 
     const int tile   = block * mat.dst.units_per_block / nk;
     const int block0 = tile * nk / mat.dst.units_per_block + 1;
     const int block1 = (tile * nk + nk - 1) / mat.dst.units_per_block + 1;
-    const int row    = tile * MMQ_BATCH_TILE_ROWS + 4 * threadIdx.x;
+    const int row    = tile * mat.dst.tile_rows + blockIdx.z * MMQ_BATCH_TILE_ROWS + 4 * threadIdx.x;
     const int col0   = (blockIdx.y * (block1 - block0) + block - block0) * MMQ_BATCH_FINISH_NWARPS + threadIdx.y;
 
     ggml_cuda_pdl_sync();
@@ -342,7 +376,7 @@ void mmq_batch_finish(const mmq_batch_product & product, cudaStream_t stream) {
     if (!split) {
         return;
     }
-    const dim3 block_nums(product.nblocks, product.y.npasses, 1);
+    const dim3 block_nums(product.nblocks, product.y.npasses, product.y.tile_rows() / MMQ_BATCH_TILE_ROWS);
     const dim3 block_dims(WARP_SIZE, MMQ_BATCH_FINISH_NWARPS, 1);
     ggml_cuda_kernel_launch(finish_mmq_batch, { block_nums, block_dims, 0, stream }, product);
 }

@@ -125,7 +125,7 @@ static bool mmq_batch_can_read(const ggml_tensor * x) {
     const mmq_batch_format format = mmq_batch_format_of(x->type);
 
     return format.nvalues > 0 && !ggml_is_empty(x) && x->ne[0] % QK_K == 0 && x->ne[1] <= INT_MAX / 2 &&
-           x->ne[3] == 1 && x->nb[0] == ggml_type_size(x->type) && x->nb[1] <= INT_MAX / MMQ_BATCH_TILE_ROWS &&
+           x->ne[3] == 1 && x->nb[0] == ggml_type_size(x->type) && x->nb[1] <= INT_MAX / MMQ_BATCH_F16_TILE_ROWS &&
            x->nb[1] % format.alignment() == 0 && (x->ne[2] == 1 || x->nb[2] % 32 == 0) && uintptr_t(x->data) % 16 == 0;
 }
 

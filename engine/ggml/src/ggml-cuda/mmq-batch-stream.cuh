@@ -38,6 +38,19 @@ struct mmq_batch_span {
     int nunits;
 };
 
+// A unit of a span.
+struct mmq_batch_position {
+    int tile;
+    int k;
+
+    __device__ void advance(const int nk) {
+        if (++k == nk) {
+            k = 0;
+            ++tile;
+        }
+    }
+};
+
 // The rows of a tile in global memory.
 struct mmq_batch_tile {
     const char * x;
@@ -54,12 +67,13 @@ static __device__ __forceinline__ int mmq_batch_lane_row(const int m) {
 }
 
 // The factors of the RMS norm for ncols columns from col0. ncols is a multiple of 8.
+// Takes MMQ_BATCH_NWARPS warps in a row, as mmq_batch_load_x does.
 static __device__ __forceinline__ void mmq_batch_norm_factors(float *             factors,
                                                               const mmq_batch_y & y,
                                                               const int           col0,
                                                               const int           ncols) {
     const int t = threadIdx.x % 4;
-    for (int col = mmq_batch_thread() / 4; col < ncols; col += MMQ_BATCH_NTHREADS / 4) {
+    for (int col = mmq_batch_thread() % MMQ_BATCH_NTHREADS / 4; col < ncols; col += MMQ_BATCH_NTHREADS / 4) {
         float factor = 1.0f;
         if (y.squares) {
             const int n   = y.nvalues / QK_K;
@@ -76,25 +90,43 @@ static __device__ __forceinline__ void mmq_batch_norm_factors(float *           
     }
 }
 
+// A thread copies the same chunk of every rows_per_copy-th row of a unit, and no row is shared between warps.
+template <ggml_type type> struct mmq_batch_chunk_of {
+    using unit = mmq_batch_unit<type>;
+
+    static constexpr int rows_per_warp = WARP_SIZE / unit::nchunks;
+    static constexpr int rows_per_copy = rows_per_warp * MMQ_BATCH_NWARPS;
+    static_assert(rows_per_copy % unit::period == 0, "a thread's rows are placed alike");
+
+    const int       row0  = threadIdx.y % MMQ_BATCH_NWARPS * rows_per_warp + threadIdx.x / unit::nchunks;
+    const int       chunk = threadIdx.x % unit::nchunks;
+    const uintptr_t start;  // of the unit in that row
+
+    __device__ mmq_batch_chunk_of(const mmq_batch_tile & tile, const int k, const int stride) :
+        start(uintptr_t(tile.x + row0 * stride + k * unit::nbytes)) {}
+
+    __device__ uintptr_t address() const { return (start & ~uintptr_t(15)) + 16 * chunk; }
+
+    // Whether its cache line goes on into the next unit.
+    __device__ bool is_in_last_line() const { return uint32_t(address() | 127) - uint32_t(start) >= unit::nbytes; }
+};
+
 // Starts the copy of unit k of a tile to the stage at the shared address dst.
-template <ggml_type type>
+template <int nrows = MMQ_BATCH_TILE_ROWS, ggml_type type>
 static __device__ __forceinline__ void mmq_batch_load_x(const uint32_t               dst,
                                                         const mmq_batch_tile &       tile,
                                                         const int                    k,
                                                         const mmq_batch_unit<type> & x) {
     using unit = mmq_batch_unit<type>;
 
-    // A thread copies the same chunk of every rows_per_copy-th row, and no row is shared between warps.
-    constexpr int rows_per_warp = WARP_SIZE / unit::nchunks;
-    constexpr int rows_per_copy = rows_per_warp * MMQ_BATCH_NWARPS;
-    static_assert(rows_per_copy % unit::period == 0, "a thread's rows are placed alike");
+    const mmq_batch_chunk_of<type> mine(tile, k, x.stride);
 
-    const int row0  = threadIdx.y * rows_per_warp + threadIdx.x / unit::nchunks;
-    const int chunk = threadIdx.x % unit::nchunks;
+    constexpr int rows_per_warp = mmq_batch_chunk_of<type>::rows_per_warp;
+    constexpr int rows_per_copy = mmq_batch_chunk_of<type>::rows_per_copy;
 
-    const uintptr_t start = uintptr_t(tile.x + row0 * int(x.stride) + k * unit::nbytes);
-    const char *    src   = (const char *) (start & ~uintptr_t(15)) + 16 * chunk;
-    const uint32_t  to    = dst + (x.offset(row0) & ~15) + 16 * chunk;
+    const int      row0 = mine.row0;
+    const char *   src  = (const char *) mine.address();
+    const uint32_t to   = dst + (x.offset(row0) & ~15) + 16 * mine.chunk;
 
     // Each weight is read once: it should not push the activations and the partial sums out of L2.
     uint64_t policy;
@@ -109,13 +141,13 @@ static __device__ __forceinline__ void mmq_batch_load_x(const uint32_t          
 
     // A row that starts early in its first chunk may end before the last.
     if (threadIdx.x >= rows_per_warp * unit::nchunks ||
-        (unit::skewed && 16 * chunk >= int(start % 16) + unit::nbytes)) {
+        (unit::skewed && 16 * mine.chunk >= int(mine.start % 16) + unit::nbytes)) {
         return;
     }
-    if (tile.nrows >= MMQ_BATCH_TILE_ROWS) {
+    if (tile.nrows >= nrows) {
 #    pragma unroll
-        for (int row = 0; row < MMQ_BATCH_TILE_ROWS; row += rows_per_copy) {
-            if (row + rows_per_copy <= MMQ_BATCH_TILE_ROWS || row0 + row < MMQ_BATCH_TILE_ROWS) {
+        for (int row = 0; row < nrows; row += rows_per_copy) {
+            if (row + rows_per_copy <= nrows || row0 + row < nrows) {
                 copy(row);
             }
         }
@@ -156,33 +188,17 @@ static __device__ __forceinline__ void mmq_batch_stream(const mmq_batch_matrix &
     char *         ring      = (char *) mmq_batch_smem + nbytes_fixed;
     const uint32_t ring_32   = ggml_cuda_cvta_generic_to_shared(ring);
 
-    const auto place = [&](const int k) {
-        return unit{ uint32_t(uintptr_t(mat.x)) + k * unit::nbytes, uint32_t(mat.stride_row) };
+    const auto load_x = [&](const int stage, const mmq_batch_position & p) {
+        mmq_batch_load_x(ring_32 + stage * nbytes_stage, work.tile(p.tile), p.k, unit::of(mat, p.k));
     };
-
-    struct position {
-        int tile;
-        int k;
-
-        __device__ void advance(const int nk) {
-            if (++k == nk) {
-                k = 0;
-                ++tile;
-            }
-        }
-    };
-
-    const auto load_x = [&](const int stage, const position & p) {
-        mmq_batch_load_x(ring_32 + stage * nbytes_stage, work.tile(p.tile), p.k, place(p.k));
-    };
-    const auto load_y = [&](const int stage, const position & p) {
+    const auto load_y = [&](const int stage, const mmq_batch_position & p) {
         work.template load_y<unit>(ring_32 + stage * nbytes_stage + unit::nbytes_tile, p.tile, p.k);
     };
 
     // With programmatic dependent launch, the weights load while the kernels that make y still run.
     const int nearly = mat.constant ? min(nstages, span.nunits) : 0;
 
-    position next = { span.tile0, span.k0 };
+    mmq_batch_position next = { span.tile0, span.k0 };
 #    pragma unroll 1
     for (int stage = 0; stage < nearly; ++stage) {
         load_x(stage, next);
@@ -212,8 +228,8 @@ static __device__ __forceinline__ void mmq_batch_stream(const mmq_batch_matrix &
 
     float acc[MMQ_BATCH_WARP_TILES][work_t::ngroups][4] = {};
 
-    position now   = { span.tile0, span.k0 };
-    int      stage = 0;
+    mmq_batch_position now   = { span.tile0, span.k0 };
+    int                stage = 0;
 #    pragma unroll 1
     for (int i = 0; i < span.nunits; ++i) {
         // The barrier says both that this unit has arrived and that the stage of the last one is free.
@@ -240,8 +256,8 @@ static __device__ __forceinline__ void mmq_batch_stream(const mmq_batch_matrix &
         for (int m = 0; m < MMQ_BATCH_WARP_TILES; ++m) {
             const char * tile = data + 8 * (MMQ_BATCH_WARP_TILES * threadIdx.y + m) * unit::stride_pair;
 
-            rows[m][0] = { tile, code_book, place(now.k), 0 };
-            rows[m][1] = { tile, code_book, place(now.k), 1 };
+            rows[m][0] = { tile, code_book, unit::of(mat, now.k), 0 };
+            rows[m][1] = { tile, code_book, unit::of(mat, now.k), 1 };
         }
         mmq_batch_dot(acc, rows, (const y_t *) (data + unit::nbytes_tile));
         stage = stage + 1 == nstages ? 0 : stage + 1;

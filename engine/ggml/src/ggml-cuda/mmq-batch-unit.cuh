@@ -32,7 +32,10 @@ template <ggml_type type> struct mmq_batch_unit {
     static constexpr bool skewed      = alignment < 8;
     static constexpr int  stride_row  = GGML_PAD(16 * (skewed ? nchunks : nchunks + 1), 32);
     static constexpr int  stride_pair = 2 * stride_row + (skewed ? 16 : 32);
-    static constexpr int  nbytes_tile = MMQ_BATCH_TILE_ROWS / 2 * stride_pair + (skewed ? 128 : 0);
+
+    template <int nrows> static constexpr int nbytes_rows = nrows / 2 * stride_pair + (skewed ? 128 : 0);
+
+    static constexpr int nbytes_tile = nbytes_rows<MMQ_BATCH_TILE_ROWS>;
 
     // Only the types that are read by whole chunks can afford the swizzle.
     static constexpr bool swizzled = type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K;
@@ -42,6 +45,11 @@ template <ggml_type type> struct mmq_batch_unit {
 
     uint32_t start;   // the low bits of the first row's address in global memory
     uint32_t stride;  // from one row to the next there
+
+    // The k-th of each row.
+    static __device__ mmq_batch_unit of(const mmq_batch_matrix & mat, const int k) {
+        return { uint32_t(uintptr_t(mat.x)) + k * nbytes, uint32_t(mat.stride_row) };
+    }
 
     // Of a row's first byte.
     __device__ int offset(const int row) const {

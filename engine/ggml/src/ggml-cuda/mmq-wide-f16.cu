@@ -5,9 +5,9 @@
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
 #    include "mmq-batch-stream.cuh"
-#    include "mmq-wide-f16-ptx.cuh"
+#    include "mmq-hopper-ptx.cuh"
 #    include "mmq-wide-f16-schedule.cuh"
-#    include "mmq-wide-f16-widen.cuh"
+#    include "mmq-hopper-widen.cuh"
 
 #    include <mutex>
 
@@ -54,21 +54,6 @@ struct mmq_wide_f16_args {
 
 static_assert(MMQ_WIDE_NPRODUCERS == MMQ_BATCH_NWARPS, "the producers are those of mmq_batch_load_x");
 
-// A place in a ring of buffers, and the parity of its barriers' phase.
-template <int size> struct mmq_wide_ring {
-    int index  = 0;
-    int parity = 0;
-
-    __device__ int before() const { return (index == 0 ? size : index) - 1; }
-
-    __device__ void advance() {
-        if (++index == size) {
-            index = 0;
-            parity ^= 1;
-        }
-    }
-};
-
 // Where a producer or a consumer is.
 template <ggml_type type> struct mmq_wide_pipeline {
     using unit = mmq_batch_unit<type>;
@@ -76,18 +61,14 @@ template <ggml_type type> struct mmq_wide_pipeline {
     static constexpr int stages_per_unit = mmq_wide_shared<type>::stages_per_unit;
     static constexpr int nparts          = QK_K / unit::nvalues;  // the type's units in one of the schedule's
 
-    mmq_wide_shared<type> &                        shared;
-    mmq_wide_ring<mmq_wide_shared<type>::nbuffers> x = {};
-    mmq_wide_ring<MMQ_WIDE_NSTAGES>                y = {};
-
-    static __device__ unit place(const mmq_batch_matrix & mat, const int k) {
-        return { uint32_t(uintptr_t(mat.x)) + k * unit::nbytes, uint32_t(mat.stride_row) };
-    }
+    mmq_wide_shared<type> &                          shared;
+    mmq_hopper_ring<mmq_wide_shared<type>::nbuffers> x = {};
+    mmq_hopper_ring<MMQ_WIDE_NSTAGES>                y = {};
 
     // Tells all blocks of the cluster that the warp is done with the stage before this one.
     __device__ void release_last(const bool condition) const {
-        mmq_wide_barrier_arrive(shared.y_empty[y.before()], threadIdx.x % MMQ_WIDE_CLUSTER_SIZE,
-                                condition && threadIdx.x < MMQ_WIDE_CLUSTER_SIZE);
+        mmq_hopper_barrier_arrive(shared.y_empty[y.before()], threadIdx.x % MMQ_WIDE_CLUSTER_SIZE,
+                                  condition && threadIdx.x < MMQ_WIDE_CLUSTER_SIZE);
     }
 };
 
@@ -136,17 +117,17 @@ static __device__ __forceinline__ void mmq_wide_produce(const mmq_wide_f16_args 
 
 #        pragma unroll 1
         for (int k = part.k0 * pipe.nparts; k < part.k1 * pipe.nparts; ++k) {
-            mmq_wide_barrier_wait(shared.x_empty[pipe.x.index], pipe.x.parity ^ 1);
-            mmq_batch_load_x(mmq_wide_address(shared.x[pipe.x.index]), tile, k, pipe.place(mat, k));
+            mmq_hopper_barrier_wait(shared.x_empty[pipe.x.index], pipe.x.parity ^ 1);
+            mmq_batch_load_x(mmq_hopper_address(shared.x[pipe.x.index]), tile, k, mmq_batch_unit<type>::of(mat, k));
 
 #        pragma unroll 1
             for (int p = 0; p < pipe.stages_per_unit; ++p, ++stage) {
                 if (mmq_batch_thread() == 0) {
-                    mmq_wide_barrier_wait(shared.y_empty[pipe.y.index], pipe.y.parity ^ 1);
-                    mmq_wide_barrier_expect(shared.y_full[pipe.y.index], sizeof(mmq_wide_y_stage));
-                    mmq_wide_copy_to_cluster<MMQ_WIDE_CLUSTER_SIZE>((char *) &shared.y[pipe.y.index] + offset,
-                                                                    (const char *) stage + offset, nbytes_share,
-                                                                    shared.y_full[pipe.y.index]);
+                    mmq_hopper_barrier_wait(shared.y_empty[pipe.y.index], pipe.y.parity ^ 1);
+                    mmq_hopper_barrier_expect(shared.y_full[pipe.y.index], sizeof(mmq_wide_y_stage));
+                    mmq_hopper_copy_to_cluster<MMQ_WIDE_CLUSTER_SIZE>((char *) &shared.y[pipe.y.index] + offset,
+                                                                      (const char *) stage + offset, nbytes_share,
+                                                                      shared.y_full[pipe.y.index]);
                 }
                 __syncwarp();
                 pipe.y.advance();
@@ -154,7 +135,7 @@ static __device__ __forceinline__ void mmq_wide_produce(const mmq_wide_f16_args 
                 // By now the weights have had the time of a stage to arrive, and are not yet needed.
                 if (p == 1) {
                     cp_async_wait_all();
-                    mmq_wide_barrier_arrive(shared.x_full[pipe.x.index]);
+                    mmq_hopper_barrier_arrive(shared.x_full[pipe.x.index]);
                 }
             }
             pipe.x.advance();
@@ -172,53 +153,43 @@ static __device__ __forceinline__ void mmq_wide_multiply(float (&sums)[MMQ_WIDE_
     auto &    shared = pipe.shared;
     const int k0     = part.k0 * pipe.nparts;
 
-    mmq_wide_pin(sums);
+    mmq_hopper_pin(sums);
 #        pragma unroll 1
     for (int k = k0; k < part.k1 * pipe.nparts; ++k) {
         const char * tile = shared.x[pipe.x.index] + 8 * warp * mmq_batch_unit<type>::stride_pair;
-        mmq_wide_barrier_wait(shared.x_full[pipe.x.index], pipe.x.parity);
+        mmq_hopper_barrier_wait(shared.x_full[pipe.x.index], pipe.x.parity);
 
-        mmq_batch_row<type>    rows[2];
-        mmq_wide_widener<type> wideners[2];
+        mmq_batch_row<type>      rows[2];
+        mmq_hopper_widener<type> wideners[2];
 #        pragma unroll
         for (int r = 0; r < 2; ++r) {
-            rows[r] = { tile, shared.grid, pipe.place(mat, k), r };
+            rows[r] = { tile, shared.grid, mmq_batch_unit<type>::of(mat, k), r };
             wideners[r].begin(rows[r]);
         }
 
         // The weights of a stage are widened while the MMAs of the one before it run.
 #        pragma unroll
         for (int p = 0; p < pipe.stages_per_unit; ++p) {
-            uint4 a[4];
-#        pragma unroll
-            for (int s = 0; s < 2; ++s) {
-                half2 w[2][2][2];  // [row][16 values][pair]
-                wideners[0].next(w[0], rows[0], 2 * p + s);
-                wideners[1].next(w[1], rows[1], 2 * p + s);
-#        pragma unroll
-                for (int h = 0; h < 2; ++h) {
-                    const half2 operand[4] = { w[0][h][0], w[1][h][0], w[0][h][1], w[1][h][1] };
-                    memcpy(&a[2 * s + h], operand, sizeof(operand));
-                    mmq_wide_pin(a[2 * s + h]);
-                }
-            }
+            uint4 a[2][2];
+            mmq_hopper_widen(a[0], wideners, rows, 2 * p);
+            mmq_hopper_widen(a[1], wideners, rows, 2 * p + 1);
 
-            mmq_wide_barrier_wait(shared.y_full[pipe.y.index], pipe.y.parity);
-            mmq_wide_mma_begin();
+            mmq_hopper_barrier_wait(shared.y_full[pipe.y.index], pipe.y.parity);
+            mmq_hopper_mma_begin();
 #        pragma unroll
             for (int i = 0; i < 4; ++i) {
-                mmq_wide_mma(sums, a[i], mmq_wide_descriptor(&shared.y[pipe.y.index]) + 2 * i);
+                mmq_hopper_mma(sums, a[i / 2][i % 2], mmq_hopper_descriptor(&shared.y[pipe.y.index]) + 2 * i);
             }
-            mmq_wide_mma_commit();
-            mmq_wide_mma_wait<1>();
+            mmq_hopper_mma_commit();
+            mmq_hopper_mma_wait<1>();
             pipe.release_last(p > 0 || k > k0);
             pipe.y.advance();
         }
-        mmq_wide_barrier_arrive(shared.x_empty[pipe.x.index]);
+        mmq_hopper_barrier_arrive(shared.x_empty[pipe.x.index]);
         pipe.x.advance();
     }
-    mmq_wide_mma_wait<0>();
-    mmq_wide_pin(sums);
+    mmq_hopper_mma_wait<0>();
+    mmq_hopper_pin(sums);
     pipe.release_last(true);
 }
 
@@ -340,13 +311,13 @@ template <ggml_type type> MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_
     static_assert(sizeof(shared) <= 227 * 1024 && 4 * mmq_batch_grid<type>::size <= sizeof(shared.grid), "all fits");
 
     if (mmq_batch_thread() < MMQ_WIDE_NSTAGES) {
-        mmq_wide_barrier_init(shared.y_full[threadIdx.x], 1);
-        mmq_wide_barrier_init(shared.y_empty[threadIdx.x], MMQ_WIDE_CLUSTER_SIZE * MMQ_WIDE_NWARPS);
+        mmq_hopper_barrier_init(shared.y_full[threadIdx.x], 1);
+        mmq_hopper_barrier_init(shared.y_empty[threadIdx.x], MMQ_WIDE_CLUSTER_SIZE * MMQ_WIDE_NWARPS);
         if (threadIdx.x < shared.nbuffers) {
-            mmq_wide_barrier_init(shared.x_full[threadIdx.x], MMQ_WIDE_NPRODUCERS * WARP_SIZE);
-            mmq_wide_barrier_init(shared.x_empty[threadIdx.x], MMQ_WIDE_NWARPS * WARP_SIZE);
+            mmq_hopper_barrier_init(shared.x_full[threadIdx.x], MMQ_WIDE_NPRODUCERS * WARP_SIZE);
+            mmq_hopper_barrier_init(shared.x_empty[threadIdx.x], MMQ_WIDE_NWARPS * WARP_SIZE);
         }
-        asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
+        mmq_hopper_barrier_publish();
     }
     if constexpr (mmq_batch_grid<type>::size > 0) {
         for (int i = mmq_batch_thread(); i < mmq_batch_grid<type>::size; i += MMQ_WIDE_NTHREADS) {
@@ -354,7 +325,7 @@ template <ggml_type type> MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_
         }
     }
     __syncthreads();
-    mmq_wide_cluster_sync();
+    mmq_hopper_cluster_sync();
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
@@ -370,7 +341,7 @@ template <ggml_type type> MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_
 
     // A block must outlast the arrivals at its barriers.
     __syncwarp();
-    mmq_wide_cluster_sync();
+    mmq_hopper_cluster_sync();
 #    else
     GGML_UNUSED(args);
     NO_DEVICE_CODE;

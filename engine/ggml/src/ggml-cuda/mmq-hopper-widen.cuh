@@ -4,12 +4,13 @@
 // scale is the block's F16 times an integer, which is exact wherever F16 has fewer bits than that.
 
 #include "mmq-batch-decode.cuh"
+#include "mmq-hopper-ptx.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // The 4 bytes of a word, each divided by `divisor`. A byte in the last place of the F16 1024 adds itself to that.
 template <bool is_signed, int divisor = 1>
-static __device__ __forceinline__ void mmq_wide_bytes_to_f16(half2 (&values)[2], const uint32_t word) {
+static __device__ __forceinline__ void mmq_hopper_bytes_to_f16(half2 (&values)[2], const uint32_t word) {
     const uint32_t bytes = is_signed ? word ^ 0x80808080 : word;
     const half2    bias  = __float2half2_rn(-(is_signed ? 1024.0f + 128 : 1024.0f) / divisor);
 #    pragma unroll
@@ -20,7 +21,7 @@ static __device__ __forceinline__ void mmq_wide_bytes_to_f16(half2 (&values)[2],
 }
 
 // One row of a unit, a sub-block at a time and in order.
-template <ggml_type type> struct mmq_wide_widener {
+template <ggml_type type> struct mmq_hopper_widener {
     using decoder_t = mmq_batch_decoder<type>;
 
     static constexpr bool has_mins = std::is_base_of_v<mmq_batch_k_scales, decoder_t>;
@@ -72,7 +73,7 @@ template <ggml_type type> struct mmq_wide_widener {
             }
 
             constexpr bool has_offset = has_mins || form == MMQ_BATCH_FORM_TWO_TERMS;
-            mmq_wide_bytes_to_f16<!has_offset, gain>(w[h], h ? block.q.y : block.q.x);
+            mmq_hopper_bytes_to_f16<!has_offset, gain>(w[h], h ? block.q.y : block.q.x);
 #    pragma unroll
             for (int i = 0; i < 2; ++i) {
                 w[h][i] = has_offset ? __hfma2(w[h][i], scale, offset) : __hmul2(w[h][i], scale);
@@ -80,5 +81,22 @@ template <ggml_type type> struct mmq_wide_widener {
         }
     }
 };
+
+// The operands of the two MMAs of sub-block s, from the lane's two rows.
+template <typename widener, ggml_type type>
+static __device__ __forceinline__ void mmq_hopper_widen(uint4 (&a)[2],
+                                                        widener (&wideners)[2],
+                                                        const mmq_batch_row<type> (&x)[2],
+                                                        const int s) {
+    half2 w[2][2][2];  // [row][16 values][pair]
+    wideners[0].next(w[0], x[0], s);
+    wideners[1].next(w[1], x[1], s);
+#    pragma unroll
+    for (int h = 0; h < 2; ++h) {
+        const half2 operand[4] = { w[0][h][0], w[1][h][0], w[0][h][1], w[1][h][1] };
+        memcpy(&a[h], operand, sizeof(operand));
+        mmq_hopper_pin(a[h]);
+    }
+}
 
 #endif  // __CUDA_ARCH_FEAT_SM90_ALL

@@ -1,0 +1,191 @@
+#pragma once
+
+// Hopper's instructions that CUDA C++ has no name for.
+
+#include "common.cuh"
+
+// Warpgroup MMAs exist for the target sm_90a alone.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+static __device__ __forceinline__ uint32_t mmq_hopper_address(const void * shared) {
+    return __cvta_generic_to_shared(shared);
+}
+
+static __device__ __forceinline__ void mmq_hopper_barrier_init(uint64_t & barrier, const int count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 :
+                 : "r"(mmq_hopper_address(&barrier)), "r"(count)
+                 : "memory");
+}
+
+// Lets bulk copies and other blocks see the barriers that this thread has initialized.
+static __device__ __forceinline__ void mmq_hopper_barrier_publish() {
+    asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
+}
+
+// Returns once the phase of this parity is over.
+static __device__ __forceinline__ void mmq_hopper_barrier_wait(uint64_t & barrier, const int parity) {
+    asm volatile("{ .reg .pred over;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+                 "@!over bra again; }"
+                 :
+                 : "r"(mmq_hopper_address(&barrier)), "r"(parity)
+                 : "memory");
+}
+
+// Arrives, and has the phase wait for this many bytes of bulk copies too.
+static __device__ __forceinline__ void mmq_hopper_barrier_expect(uint64_t & barrier, const int nbytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(mmq_hopper_address(&barrier)), "r"(nbytes)
+                 : "memory");
+}
+
+static __device__ __forceinline__ void mmq_hopper_barrier_arrive(uint64_t & barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(mmq_hopper_address(&barrier)) : "memory");
+}
+
+// Arrives once all that the thread has started with cp.async is there.
+static __device__ __forceinline__ void mmq_hopper_barrier_arrive_after_copies(uint64_t & barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 :
+                 : "r"(mmq_hopper_address(&barrier))
+                 : "memory");
+}
+
+// Arrives at the barrier in a block of the cluster, if the condition holds.
+static __device__ __forceinline__ void mmq_hopper_barrier_arrive(uint64_t & barrier,
+                                                                 const int  block,
+                                                                 const bool condition) {
+    asm volatile("{ .reg .pred does; .reg .b32 there;\n"
+                 "setp.ne.s32 does, %2, 0;\n"
+                 "mapa.shared::cluster.u32 there, %0, %1;\n"
+                 "@does mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+                 :
+                 : "r"(mmq_hopper_address(&barrier)), "r"(block), "r"(int(condition))
+                 : "memory");
+}
+
+// A place in a ring of buffers, and the parity of its barriers' phase.
+template <int size> struct mmq_hopper_ring {
+    int index  = 0;
+    int parity = 0;
+
+    __device__ int before() const { return (index == 0 ? size : index) - 1; }
+
+    __device__ void advance() {
+        if (++index == size) {
+            index = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+// Counts the bytes at the barrier. Both addresses and the size are multiples of 16, here and in the next two.
+static __device__ __forceinline__ void mmq_hopper_copy(void *       dst,
+                                                       const void * src,
+                                                       const int    nbytes,
+                                                       uint64_t &   barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(mmq_hopper_address(dst)), "l"(src), "r"(nbytes), "r"(mmq_hopper_address(&barrier))
+                 : "memory");
+}
+
+static __device__ __forceinline__ void mmq_hopper_prefetch_l2(const void * src, const int nbytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(src), "r"(nbytes));
+}
+
+// Copies to the same place in the first nblocks blocks of the cluster, and counts the bytes at the barrier of each.
+template <int nblocks>
+static __device__ __forceinline__ void mmq_hopper_copy_to_cluster(void *       dst,
+                                                                  const void * src,
+                                                                  const int    nbytes,
+                                                                  uint64_t &   barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1], %2, [%3], %4;"
+                 :
+                 : "r"(mmq_hopper_address(dst)), "l"(src), "r"(nbytes), "r"(mmq_hopper_address(&barrier)),
+                   "h"(uint16_t((1 << nblocks) - 1))
+                 : "memory");
+}
+
+static __device__ __forceinline__ void mmq_hopper_cluster_sync() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" : : : "memory");
+}
+
+// Describes columns of 128 bytes with the swizzle of 128 bytes, 1024 bytes from one group of 8 to the next.
+static __device__ __forceinline__ uint64_t mmq_hopper_descriptor(const void * columns) {
+    return uint64_t(1) << 62 | uint64_t(1024 / 16) << 32 | 1 << 16 | (mmq_hopper_address(columns) & 0x3FFFF) / 16;
+}
+
+// Describes blocks of 8 columns x 16 bytes without a swizzle. The next 16 bytes of those columns are in the next block.
+static __device__ __forceinline__ uint64_t mmq_hopper_descriptor(const void * block, const int stride_group) {
+    return uint64_t(stride_group / 16) << 32 | 128 / 16 << 16 | (mmq_hopper_address(block) & 0x3FFFF) / 16;
+}
+
+// Starts to multiply 64 rows x 16 values, 16 rows from each warp, with 16 values x 2*nsums columns, and adds that to c or
+// sets c to it. Lane 4*g + t has the rows g and 8 + g of its warp and the columns 8*n + 2*t and the next:
+// c[4*n + 2*row + column].
+template <int nsums>
+static __device__ __forceinline__ void mmq_hopper_mma(float (&c)[nsums], uint4 a, uint64_t b, int adds = 1) {
+    // The inputs pass for outputs, so that they come first and have the same numbers in every size.
+#    define MMQ_HOPPER_MMA(ncols, sums, ...)                                                              \
+        if constexpr (2 * nsums == ncols) {                                                               \
+            asm volatile("{ .reg .pred adds; setp.ne.s32 adds, %5, 0;\n"                                  \
+                         "wgmma.mma_async.sync.aligned.m64n" #ncols "k16.f32.f16.f16 {" sums "}, "        \
+                         "{%0, %1, %2, %3}, %4, adds, 1, 1, 0; }"                                         \
+                         : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+l"(b), "+r"(adds), __VA_ARGS__); \
+        }
+#    define MMQ_HOPPER_4(i)  "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#    define MMQ_HOPPER_8(i)  MMQ_HOPPER_4(i), MMQ_HOPPER_4(i + 4)
+#    define MMQ_HOPPER_32(i) MMQ_HOPPER_8(i), MMQ_HOPPER_8(i + 8), MMQ_HOPPER_8(i + 16), MMQ_HOPPER_8(i + 24)
+#    define MMQ_HOPPER_TO_8  "%6, %7, %8, %9, %10, %11, %12, %13"
+#    define MMQ_HOPPER_TO_16 MMQ_HOPPER_TO_8 ", %14, %15, %16, %17, %18, %19, %20, %21"
+#    define MMQ_HOPPER_TO_24 MMQ_HOPPER_TO_16 ", %22, %23, %24, %25, %26, %27, %28, %29"
+#    define MMQ_HOPPER_TO_32 MMQ_HOPPER_TO_24 ", %30, %31, %32, %33, %34, %35, %36, %37"
+    MMQ_HOPPER_MMA(8, "%6, %7, %8, %9", MMQ_HOPPER_4(0))
+    MMQ_HOPPER_MMA(16, MMQ_HOPPER_TO_8, MMQ_HOPPER_8(0))
+    MMQ_HOPPER_MMA(24, MMQ_HOPPER_TO_8 ", %14, %15, %16, %17", MMQ_HOPPER_8(0), MMQ_HOPPER_4(8))
+    MMQ_HOPPER_MMA(32, MMQ_HOPPER_TO_16, MMQ_HOPPER_8(0), MMQ_HOPPER_8(8))
+    MMQ_HOPPER_MMA(48, MMQ_HOPPER_TO_24, MMQ_HOPPER_8(0), MMQ_HOPPER_8(8), MMQ_HOPPER_8(16))
+    MMQ_HOPPER_MMA(64, MMQ_HOPPER_TO_32, MMQ_HOPPER_32(0))
+    MMQ_HOPPER_MMA(256,
+                   MMQ_HOPPER_TO_32
+                   ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53"
+                   ", %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
+                   ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85"
+                   ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101"
+                   ", %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117"
+                   ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130, %131, %132, %133",
+                   MMQ_HOPPER_32(0), MMQ_HOPPER_32(32), MMQ_HOPPER_32(64), MMQ_HOPPER_32(96))
+}
+
+// Comes between writing registers and the MMAs that read them.
+static __device__ __forceinline__ void mmq_hopper_mma_begin() {
+    asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
+}
+
+// Closes a group of MMAs.
+static __device__ __forceinline__ void mmq_hopper_mma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory");
+}
+
+// Returns once at most n groups are still running.
+template <int n> static __device__ __forceinline__ void mmq_hopper_mma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(n) : "memory");
+}
+
+// The compiler does not know that MMAs run on. This keeps it from moving what reads or writes a register past here.
+static __device__ __forceinline__ void mmq_hopper_pin(uint4 & a) {
+    asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w) : : "memory");
+}
+
+template <int nsums> static __device__ __forceinline__ void mmq_hopper_pin(float (&c)[nsums]) {
+#    pragma unroll
+    for (int i = 0; i < nsums; ++i) {
+        asm volatile("" : "+f"(c[i]) : : "memory");
+    }
+}
+
+#endif  // __CUDA_ARCH_FEAT_SM90_ALL
