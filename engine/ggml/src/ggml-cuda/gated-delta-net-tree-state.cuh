@@ -6,6 +6,8 @@
 #include "common.cuh"
 #include "ggml-tree.h"
 
+#include <cuda_pipeline_primitives.h>
+
 #include <cstring>
 
 static constexpr int GDN_TREE_PARTS   = 8;   // neighbouring lanes that share a vector
@@ -38,6 +40,15 @@ template <int S> struct gdn_tree_slice {
 #pragma unroll
         for (int e = 0; e < N; ++e) {
             ((float4 *) dst)[e * GDN_TREE_PARTS + threadIdx.x % GDN_TREE_PARTS] = v[e];
+        }
+    }
+
+    // Starts to copy the thread's share to shared memory.
+    static __device__ void fetch(float * dst, const float * src) {
+#pragma unroll
+        for (int e = 0; e < N; ++e) {
+            const int i = 4 * (e * GDN_TREE_PARTS + threadIdx.x % GDN_TREE_PARTS);
+            __pipeline_memcpy_async(dst + i, src + i, sizeof(float4));
         }
     }
 

@@ -69,6 +69,7 @@ template <int S> __global__ void __launch_bounds__(PROLOGUE_WARPS * WARP_SIZE) g
     if (!args.constant) {
         ggml_cuda_pdl_sync();
     }
+    ggml_cuda_pdl_lc();
 
     ggml_gdn_tree_span tree = args.trees[0];
     for (int next = 1; token < tree.first || token >= tree.first + tree.n_nodes; ++next) {
@@ -105,9 +106,7 @@ template <int S> __global__ void __launch_bounds__(PROLOGUE_WARPS * WARP_SIZE) g
     const float dt_bias = h >= 0 ? args.dt_bias[h] : 0.0f;
     const float a       = h >= 0 ? args.a[h] : 0.0f;
 
-    // in this order, so that everything older is complete when the next kernel starts and fetches the state
     ggml_cuda_pdl_sync();
-    ggml_cuda_pdl_lc();
 
     const float alpha = h >= 0 ? args.alpha[token * args.alpha_stride + h] : 0.0f;
 
@@ -204,17 +203,34 @@ struct tree_order {
     }
 };
 
-struct alignas(16) node_gates {
-    float decay;
-    float beta;
-    float qk;
+// All that a turn needs besides its vectors, so that one load brings it.
+struct alignas(16) turn_plan {
+    float    decay;
+    float    beta;
+    float    qk;
+    uint32_t bits;  // these, and the node above them
+
+    static constexpr uint32_t RETURNS  = 1;  // the state is not its parent's
+    static constexpr uint32_t ADVANCES = 2;  // it has children
+    static constexpr uint32_t SAVES    = 4;  // all later nodes descend from it, and the walk will return to one of them
+    static constexpr int      N_FLAGS  = 3;
+
+    static __device__ uint32_t bits_of(const tree_turn * turns, const int t, const int n) {
+        const tree_turn turn   = turns[t];
+        const tree_turn before = turns[max(t - 1, 0)];
+
+        const bool returns  = t > 0 && turn.parent != (before.end > t ? before.node : before.parent);
+        const bool advances = turn.end > t + 1;
+        const bool saves    = advances && turn.end == n && turns[t + 1].end < n;
+        return turn.node << N_FLAGS | returns * RETURNS | advances * ADVANCES | saves * SAVES;
+    }
 };
 
 template <int S> struct alignas(16) tree_tile {
-    float      k[TILE][S];
-    float      q[TILE][S];
-    float      v[TILE][COLUMNS];
-    node_gates gates[TILE];
+    float     k[TILE][S];
+    float     q[TILE][S];
+    float     v[TILE][COLUMNS];  // u, for the nodes with children that the walk has passed
+    turn_plan plans[TILE];
 };
 
 // Neighbouring lanes have the same two columns in opposite order, so one chain of shuffles adds up the products of both.
@@ -256,19 +272,24 @@ template <int S> __global__ void __launch_bounds__(THREADS, 3) gdn_tree_walk(con
     const int c0   = blockIdx.x * COLUMNS;
     const int c    = c0 + 2 * pair + part % 2;
 
-    // the only trip to DRAM overlaps the prologue
-    column_pair<S> state;
-    if (tree.row >= 0) {
-        const float * columns = args.state + ((int64_t) tree.row * p.H_v + h) * S * S;
-        state.own.load(columns + c * S);
-        state.other.load(columns + (c ^ 1) * S);
+    const float * columns = args.state + ((int64_t) max(tree.row, 0) * p.H_v + h) * S * S;
+
+    // the only trip to DRAM overlaps the kernels before
+    if (tree.row >= 0 && threadIdx.x * 32 < COLUMNS * S) {
+        ggml_cuda_prefetch_l2(columns + c0 * S + threadIdx.x * 32);
     }
     sh.order.make(args.parents() + tree.first, n, turns);
 
-    ggml_cuda_pdl_lc();
     ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
 
-    // the first two lanes of a pair store outputs, and the next two u
+    column_pair<S> state;
+    if (tree.row >= 0) {
+        state.own.load(columns + c * S);
+        state.other.load(columns + (c ^ 1) * S);
+    }
+
+    // the first two lanes of a pair store outputs, and the others u
     float *   out        = part < 2 ? args.dst + ((int64_t) tree.first * p.H_v + h) * S + c :
                                       args.record_of(tree, 0) + p.layout.u + h * S + c;
     const int out_stride = part < 2 ? p.H_v * S : p.layout.size;
@@ -276,84 +297,108 @@ template <int S> __global__ void __launch_bounds__(THREADS, 3) gdn_tree_walk(con
     // `saved` is the state of the latest node that all later ones descend from
     column_pair<S> saved;
     int            saved_turn = 0;
-    int            state_node = -1;
 
     for (int t0 = 0; t0 < n; t0 += TILE) {
         const int n_tile = min(TILE, n - t0);
 
+        // All loads are in flight together. A thread reads back only what it has copied itself.
+        constexpr int PASSES = (TILE + PAIRS - 1) / PAIRS;
+
+        turn_plan plans[PASSES];
 #    pragma unroll
-        for (int j0 = 0; j0 < TILE; j0 += PAIRS) {
-            const int     j   = j0 + pair;
+        for (int pass = 0; pass < PASSES; ++pass) {
+            const int     j   = pass * PAIRS + pair;
             const int     i   = turns[t0 + min(j, n_tile - 1)].node;
             const float * rec = args.record_of(tree, i);
 
-            gdn_tree_slice<S>       k;
-            gdn_tree_slice<S>       q;
-            gdn_tree_slice<COLUMNS> v;
-            k.load(rec + p.layout.k + h_k * S);
-            q.load(args.q + ((int64_t) (tree.first + i) * p.H_k + h_k) * S);
-            v.load(rec + p.layout.u + h * S + c0);
-
-            const node_gates gates = {
-                rec[p.layout.decay + h],
-                __frcp_rn(__fadd_rn(1.0f, expf(-args.beta[(tree.first + i) * args.beta_stride + h]))),
-                warp_reduce_sum<PARTS>(q.dot(k)),
-            };
+            plans[pass].decay = rec[p.layout.decay + h];
+            plans[pass].beta  = args.beta[(tree.first + i) * args.beta_stride + h];
             if (j < n_tile) {
-                k.store(sh.tile.k[j]);
-                q.store(sh.tile.q[j]);
-                v.store(sh.tile.v[j]);
-                if (part == 0) {
-                    sh.tile.gates[j] = gates;
-                }
+                gdn_tree_slice<S>::fetch(sh.tile.k[j], rec + p.layout.k + h_k * S);
+                gdn_tree_slice<S>::fetch(sh.tile.q[j], args.q + ((int64_t) (tree.first + i) * p.H_k + h_k) * S);
+                gdn_tree_slice<COLUMNS>::fetch(sh.tile.v[j], rec + p.layout.u + h * S + c0);
+            }
+        }
+        __pipeline_commit();
+        __pipeline_wait_prior(0);
+
+        gdn_tree_slice<S> k;
+        gdn_tree_slice<S> q;
+#    pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+            const int j = pass * PAIRS + pair;
+            if (j < n_tile) {
+                k.load(sh.tile.k[j]);
+                q.load(sh.tile.q[j]);
+            }
+            plans[pass].qk = warp_reduce_sum<PARTS>(q.dot(k));
+            if (j < n_tile && part == 0) {
+                plans[pass].beta = __frcp_rn(__fadd_rn(1.0f, expf(-plans[pass].beta)));
+                plans[pass].bits = turn_plan::bits_of(turns, t0 + j, n);
+                sh.tile.plans[j] = plans[pass];
             }
         }
         __syncthreads();
 
-        tree_turn next = turns[t0];
+        // An SM has too few warps here to hide a latency, so each turn loads for the next.
+        turn_plan         plan_next = sh.tile.plans[0];
+        gdn_tree_slice<S> k_next;
+        k_next.load(sh.tile.k[0]);
+        q.load(sh.tile.q[0]);
+
+#    pragma unroll 2
         for (int j = 0; j < n_tile; ++j) {
             const int       t    = t0 + j;
-            const tree_turn turn = next;
+            const turn_plan plan = plan_next;
 
-            next = turns[min(t + 1, n - 1)];
-
-            if (turn.parent != state_node) {
+            if (plan.bits & turn_plan::RETURNS) {
                 __syncwarp();  // other lanes stored u
-                state      = saved;
-                state_node = turn.parent;
+                state = saved;
                 for (int past = saved_turn + 1; past < t;) {
                     if (turns[past].end <= t) {
                         past = turns[past].end;
                         continue;
                     }
-                    const float * rec = args.record_of(tree, turns[past++].node);
-                    state.own.advance(p, rec, h, h_k, c);
-                    state.other.advance(p, rec, h, h_k, c ^ 1);
+                    if (const int i = past - t0; i >= 0) {
+                        k.load(sh.tile.k[i]);
+                        state.own.advance(sh.tile.plans[i].decay, k, sh.tile.v[i][c - c0]);
+                        state.other.advance(sh.tile.plans[i].decay, k, sh.tile.v[i][(c ^ 1) - c0]);
+                    } else {
+                        const float * rec = args.record_of(tree, turns[past].node);
+                        state.own.advance(p, rec, h, h_k, c);
+                        state.other.advance(p, rec, h, h_k, c ^ 1);
+                    }
+                    ++past;
                 }
             }
 
-            gdn_tree_slice<S> k;
-            gdn_tree_slice<S> q;
-            k.load(sh.tile.k[j]);
-            q.load(sh.tile.q[j]);
+            const int   j_next = min(j + 1, n_tile - 1);
+            const float v      = sh.tile.v[j][c - c0];
 
-            const node_gates gates = sh.tile.gates[j];
-            const float      v     = sh.tile.v[j][c - c0];
-            const float2     dots  = state.dot(k, q);
+            k         = k_next;
+            plan_next = sh.tile.plans[j_next];
+            k_next.load(sh.tile.k[j_next]);
 
-            const float u = __fmul_rn(gates.beta, __fmaf_rn(-gates.decay, dots.x, v));
-            const float o = __fmul_rn(__fmaf_rn(gates.qk, u, __fmul_rn(gates.decay, dots.y)), rsqrtf(S));
+            const float2 dots = state.dot(k, q);
 
-            const float u_other = __shfl_xor_sync(0xFFFFFFFF, u, 1);
-            if (part < 4) {
-                out[turn.node * out_stride] = part < 2 ? o : u;
-            }
+            const float u = __fmul_rn(plan.beta, __fmaf_rn(-plan.decay, dots.x, v));
+            const float o = __fmul_rn(__fmaf_rn(plan.qk, u, __fmul_rn(plan.decay, dots.y)), rsqrtf(S));
 
-            if (turn.end > t + 1) {
-                state.own.advance(gates.decay, k, u);
-                state.other.advance(gates.decay, k, u_other);
-                state_node = turn.node;
-                if (turn.end == n && turns[t + 1].end < n) {
+            // the lanes that share a value all store it, which takes no branch
+            const float u_other                                 = __shfl_xor_sync(0xFFFFFFFF, u, 1);
+            out[(plan.bits >> turn_plan::N_FLAGS) * out_stride] = part < 2 ? o : u;
+
+            q.load(sh.tile.q[j_next]);
+
+            if (plan.bits & turn_plan::ADVANCES) {
+                __syncwarp();  // all have read v
+                if (part < 2) {
+                    sh.tile.v[j][c - c0] = u;
+                }
+                state.own.advance(plan.decay, k, u);
+                state.other.advance(plan.decay, k, u_other);
+                if (plan.bits & turn_plan::SAVES) {
+                    __syncwarp();  // keeps this a branch, where the compiler would select each register in every turn
                     saved      = state;
                     saved_turn = t;
                 }
@@ -363,6 +408,17 @@ template <int S> __global__ void __launch_bounds__(THREADS, 3) gdn_tree_walk(con
     }
 }
 
+// The GPU fills an SM that is free early with as many blocks as it holds, and the walk is as slow as its fullest SM.
+// Shared memory that no one uses keeps them spread out.
+template <int S> size_t padding_to_spread(const int n_blocks) {
+    const auto & info   = ggml_cuda_info().devices[ggml_cuda_get_device()];
+    const size_t n_each = (n_blocks + info.nsm - 1) / info.nsm;
+    const size_t n_used = sizeof(tree_tile<S>);
+
+    CUDA_SET_SHARED_MEMORY_LIMIT(gdn_tree_walk<S>, info.smpbo / 2);
+    return n_each < 3 ? std::max(info.smpbo / (n_each + 1), n_used) - n_used : 0;
+}
+
 template <int S> void launch_tree(const tree_args & args, cudaStream_t stream) {
     const ggml_gdn_tree_params & p = args.p;
 
@@ -370,7 +426,8 @@ template <int S> void launch_tree(const tree_args & args, cudaStream_t stream) {
     ggml_cuda_kernel_launch(gdn_tree_prologue<S>, { heads, PROLOGUE_WARPS * WARP_SIZE, 0, stream }, args);
 
     const dim3 columns(S / COLUMNS, p.H_v, p.n_trees);
-    ggml_cuda_kernel_launch(gdn_tree_walk<S>, { columns, THREADS, 0, stream }, args);
+    ggml_cuda_kernel_launch(
+        gdn_tree_walk<S>, { columns, THREADS, padding_to_spread<S>(columns.x * columns.y * columns.z), stream }, args);
 }
 
 }  // namespace
