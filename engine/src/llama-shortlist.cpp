@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -71,8 +73,39 @@ float least_kept(const front & f, float best, float log_sum, int32_t n_vocab) {
                     f.min_p ? best + std::log(f.min_p->p) - 1e-3f : -INFINITY);
 }
 
-// Gives the candidates in the order of their ids, which min-p keeps and the draw depends on. Returns their probability.
-double list_for_p(const front & f, llama_context * ctx, int32_t i, const llama_top_logits & top, list_type & list) {
+// Best first, and equal ones in the order that they have. Top-p's own sort takes ten times as long on a flat row.
+void radix_sort(list_type & list) {
+    constexpr int n_bits = 11;
+
+    static thread_local list_type moved;
+    moved.resize(list.size());
+
+    for (int shift = 0; shift < 32; shift += n_bits) {
+        const auto digit = [shift](const llama_token_data & c) {
+            uint32_t bits;
+            std::memcpy(&bits, &c.logit, sizeof(bits));
+            return (bits >> 31 ? bits : bits ^ 0x7FFFFFFF) >> shift & ((1 << n_bits) - 1);
+        };
+
+        uint32_t places[1 << n_bits] = {};
+        for (const llama_token_data & c : list) {
+            places[digit(c)]++;
+        }
+        std::exclusive_scan(std::begin(places), std::end(places), places, 0u);
+        for (const llama_token_data & c : list) {
+            moved[places[digit(c)]++] = c;
+        }
+        list.swap(moved);
+    }
+}
+
+// The draw depends on the candidates' order: top-p sorts them, and min-p keeps that of their ids. Returns their probability.
+double list_for_p(const front &            f,
+                  llama_context *          ctx,
+                  int32_t                  i,
+                  const llama_top_logits & top,
+                  list_type &              list,
+                  bool &                   is_sorted) {
     const int32_t n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(ctx)));
 
     double listed = 0.0;
@@ -87,40 +120,53 @@ double list_for_p(const front & f, llama_context * ctx, int32_t i, const llama_t
         return listed;
     }
 
-    // the whole row, but with no sort and few exponentials: the device has summed what the samplers leave alone
+    // the whole row, but with few exponentials: the device has summed what the samplers leave alone
     const float * row = llama_get_logits_ith(ctx, i);
 
-    list.resize(n_vocab);
-    for (llama_token id = 0; id < n_vocab; ++id) {
-        list[id] = { id, row[id], 0.0f };
+    static thread_local list_type all;
+    all.resize(n_vocab);
+    list.clear();
+
+    llama_token id = 0;
+    for (llama_token_data & c : all) {
+        c = { id, row[id], 0.0f };
+        id++;
     }
-    f.lower(list);
+    f.lower(all);
 
     float  best = -INFINITY;
     double left = 1.0;
-    for (const llama_token_data & c : list) {
+    for (const llama_token_data & c : all) {
         best = std::max(best, c.logit);
         if (c.logit != row[c.id]) {
             left -= std::exp(row[c.id] - top.log_sum) - std::exp(c.logit - top.log_sum);
         }
     }
     if (!(left > 0.0625)) {
-        list.clear();  // too few digits remain of that sum
-        return 0.0;
+        return 0.0;  // too few digits remain of that sum
     }
 
     const float log_sum = top.log_sum + std::log(left);
     const float least   = least_kept(f, best, log_sum, n_vocab);
 
-    size_t n = 0;
-    listed   = 0.0;
-    for (const llama_token_data & c : list) {
-        if (c.logit >= least) {
-            listed += std::exp(c.logit - log_sum);
-            list[n++] = { c.id, row[c.id], 0.0f };
-        }
+    // a branch would often be mispredicted
+    llama_token_data * end = all.data();
+    for (const llama_token_data c : all) {
+        *end = c;
+        end += c.logit >= least;
     }
-    list.resize(n);
+    list.assign(all.data(), end);
+
+    is_sorted = f.top_p.has_value();
+    if (is_sorted) {
+        radix_sort(list);
+    }
+
+    listed = 0.0;
+    for (llama_token_data & c : list) {
+        listed += std::exp(c.logit - log_sum);
+        c.logit = row[c.id];  // the chain lowers it again
+    }
     return listed;
 }
 
@@ -144,10 +190,11 @@ llama_token_data_array llama_sampler_candidates(llama_sampler * chain, llama_con
     const llama_top_logits top = llama_get_top_logits_ith(ctx, i);
     const front            f(chain);
 
+    bool is_sorted = false;
     if (top.k > 0 && f.top_k && serves_top_k(f, top)) {
         list = list_of(top);
     } else if (top.k > 0 && (f.top_p || f.min_p) && std::isfinite(top.log_sum)) {
-        const double listed = list_for_p(f, ctx, i, top, list);
+        const double listed = list_for_p(f, ctx, i, top, list, is_sorted);
 
         if (list.size() < std::max(f.top_p ? f.top_p->n_keep : 0, f.min_p ? f.min_p->n_keep : 0)) {
             list.clear();
@@ -158,5 +205,5 @@ llama_token_data_array llama_sampler_candidates(llama_sampler * chain, llama_con
     } else {
         list.clear();
     }
-    return { list.data(), list.size(), -1, false };
+    return { list.data(), list.size(), -1, is_sorted };
 }
