@@ -64,6 +64,8 @@ bool common_tree_round::round(const std::vector<common_tree_request> & requests,
                               const wait_fn &                          wait) {
     open(requests);
 
+    int64_t t_pass_start = 0;
+
     const auto work = [&] {
         const int64_t t_start = ggml_time_us();
 
@@ -73,13 +75,22 @@ bool common_tree_round::round(const std::vector<common_tree_request> & requests,
         stats.t_draft_us += grower->t_sources_us();
         stats.t_grow_us += ggml_time_us() - t_start - grower->t_sources_us();
 
-        pending = verify();
+        t_pass_start = ggml_time_us();
+        pending      = verify();
     };
     wait ? wait(work) : work();
 
     if (!pending) {
         return false;
     }
+
+    // A GPU is still at work, so what it takes the caller to return from `wait` costs no time.
+    llama_synchronize(ctx);
+
+    t_verified_us = ggml_time_us();
+    t_verify_us   = t_verified_us - t_pass_start;
+    stats.t_verify_us += t_verify_us;
+
     if (sample) {
         walk_trees(sample, emit);
         commit();
@@ -245,8 +256,6 @@ int32_t common_tree_round::decode() {
 
 // false if the cache has no room
 bool common_tree_round::verify() {
-    const int64_t t_start = ggml_time_us();
-
     // a smaller pass may still fit a cache or a device that is nearly full
     for (int32_t status; (status = decode()) != 0;) {
         const size_t n_nodes = pass.batch.size() / walks.size() / 2;
@@ -267,12 +276,6 @@ bool common_tree_round::verify() {
     for (const llama_seq_id seq_id : idle) {
         llama_tree_commit(ctx, seq_id, -1);
     }
-    llama_synchronize(ctx);
-
-    t_verified_us = ggml_time_us();
-    t_verify_us   = t_verified_us - t_start;
-    stats.t_verify_us += t_verify_us;
-
     return true;
 }
 
