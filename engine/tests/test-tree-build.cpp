@@ -107,6 +107,31 @@ static void test_builder(testing & t) {
             std::all_of(tree.nodes.begin() + 1, tree.nodes.end(), [](const auto & n) { return n.token == 0; }));
     });
 
+    t.test("with noise, a row that ignores the path loses by a repeat and behind a lesser guess", [](testing & t) {
+        const common_tree_foresight foresight;
+
+        common_tree_lattice::row row = { { { 1, 0.5f, 1, 0.5f }, { 2, 0.3f, 1, 0.3f } } };
+
+        const auto chance = [&](llama_token parent, float drift) {
+            return foresight.apply(row, { 7, 0 }, { parent, 0, 1, 1.0, {}, drift }).find(1)->prob;
+        };
+        t.assert_true("a row of its own path", chance(1, 1.0f) == chance(3, 0.0f));
+
+        row.next_other = 1;
+        t.assert_true("a repeat", chance(1, 0.0f) < 0.5f * chance(3, 0.0f));
+        t.assert_true("adrift", chance(3, 1.0f) < 0.7f * chance(3, 0.0f));
+
+        common_tree_lattice lattice = { { row, row } };
+        lattice.rows[1].next_other  = -1;
+        for (auto & c : lattice.rows[1].candidates) {
+            c.next = -1;
+        }
+
+        const common_tree tree = common_tree_build(0, { lattice }, {}, { 6 });
+        t.assert_true("the best guess does not drift", tree.nodes[tree.child(0, 1)].drift == 0.0f);
+        t.assert_true("a lesser one does", std::abs(tree.nodes[tree.child(0, 2)].drift - 0.4f) < 1e-6f);
+    });
+
     t.test("a branch merges with the draft and goes deeper", [](testing & t) {
         std::mt19937 rng(3);
         for (int trial = 0; trial < 200; ++trial) {

@@ -42,7 +42,7 @@ common_tree common_tree_build(llama_token                              root,
         if (node.depth < limits.n_depth && (int32_t) tree.nodes.size() <= limits.n_nodes) {
             const common_tree_lattice::row * row = mixture.mix(lattices, node.rows, mixed.emplace_back());
             if (row && noise) {
-                row = &(mixed.back() = mixture.foresight.apply(*row, *noise, node.depth));
+                row = &(mixed.back() = mixture.foresight.apply(*row, *noise, node));
             }
             offer_child(tree.nodes.size() - 1, row, 0);
         }
@@ -68,6 +68,10 @@ common_tree common_tree_build(llama_token                              root,
                 const auto * own = row.find(node.token);
 
                 node.rows[s] = own ? own->next : row.next_other;
+                if (row.ignores_path()) {
+                    node.drift =
+                        own && own->raw > 0.0f ? 1.0f - (1.0f - parent.drift) * own->raw / row.candidates[0].raw : 1.0f;
+                }
             }
         }
 

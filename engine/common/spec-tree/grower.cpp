@@ -363,7 +363,7 @@ void common_tree_grower::learn(const std::vector<common_tree_walk> & walks, int3
 
             common_tree_lattice::row scratch;
             if (const auto * row = w.request.noise ? mixture_of(w).mix(w.lattices, rows, scratch) : nullptr) {
-                mixture_of(w).foresight.learn(*row, *w.request.noise, d, w.sampled[d]);
+                mixture_of(w).foresight.learn(*row, *w.request.noise, w.tree.nodes[w.path[d]], w.sampled[d]);
             }
             mixture_of(w).learn(w.lattices, rows, w.sampled[d]);
         }

@@ -26,6 +26,8 @@ struct common_tree_lattice {
         std::vector<candidate> candidates;
         int32_t                next_other = NONE;  // the row that follows any other token
 
+        bool ignores_path() const { return next_other != NONE; }
+
         // null if the row does not list the token
         const candidate * find(llama_token token) const;
 
@@ -49,6 +51,9 @@ struct common_tree {
         double      prob   = 1.0;  // of the path from the root
 
         common_tree_cursors rows = {};  // for its children
+
+        // How far the path has left the best candidates of rows that do not depend on it: from 0 to 1.
+        float drift = 0.0f;
     };
 
     std::vector<node> nodes;  // the root first, and every node after its parent

@@ -101,21 +101,35 @@ std::optional<common_tree_noise> common_tree_noise_of(llama_sampler * chain) {
 
 std::vector<common_tree_foresight::features> common_tree_foresight::features_of(const common_tree_lattice::row & row,
                                                                                 const common_tree_noise &        noise,
-                                                                                int32_t depth) {
+                                                                                const common_tree::node & parent) {
     constexpr float prob_min = 1e-7f;
 
+    const float near = 1.0f / (1 + parent.depth);
+
     std::vector<features> all;
+    all.reserve(row.candidates.size() + 1);
 
     float rest = 1.0f;
     for (const auto & c : row.candidates) {
-        all.push_back({ std::log(std::max(c.prob, prob_min)), noise.gumbel(depth, c.token), 0.0f });
-        rest -= c.prob;
+        // Calibration leaves next to nothing behind a sure candidate, but enough noise can lift any.
+        const auto & best = row.candidates[0];
+        const float  prob = std::max(c.prob, best.raw > 0.0f ? c.raw * best.prob / best.raw : 0.0f);
+
+        const float log_prob = std::log(std::max(prob, prob_min));
+        const float gumbel   = noise.gumbel(parent.depth, c.token);
+        const bool  repeats  = parent.depth > 0 && c.token == parent.token;
+
+        all.push_back({ log_prob, gumbel, 0.0f, near * gumbel, 0.0f, parent.drift * log_prob, 0.0f, (float) repeats });
+        rest -= prob;
     }
-    all.push_back({ std::log(std::max(rest, 0.005f)), 0.0f, 1.0f });
+
+    const float log_rest = std::log(std::max(rest, 0.005f));
+
+    all.push_back({ log_rest, 0.0f, 1.0f, 0.0f, near, parent.drift * log_rest, parent.drift, 0.0f });
     return all;
 }
 
-std::vector<float> common_tree_foresight::chances(const std::vector<features> & all) const {
+std::vector<float> common_tree_foresight::chances(const std::vector<features> & all, const features & weights) {
     std::vector<float> result;
     for (const features & f : all) {
         result.push_back(std::exp(std::inner_product(f.begin(), f.end(), weights.begin(), 0.0f)));
@@ -130,8 +144,8 @@ std::vector<float> common_tree_foresight::chances(const std::vector<features> & 
 
 common_tree_lattice::row common_tree_foresight::apply(const common_tree_lattice::row & row,
                                                       const common_tree_noise &        noise,
-                                                      int32_t                          depth) const {
-    const std::vector<float> probs = chances(features_of(row, noise, depth));
+                                                      const common_tree::node &        parent) const {
+    const std::vector<float> probs = chances(features_of(row, noise, parent), weights[row.ignores_path()]);
 
     common_tree_lattice::row result = row;
     for (size_t i = 0; i < result.candidates.size(); ++i) {
@@ -144,24 +158,26 @@ common_tree_lattice::row common_tree_foresight::apply(const common_tree_lattice:
 
 void common_tree_foresight::learn(const common_tree_lattice::row & row,
                                   const common_tree_noise &        noise,
-                                  int32_t                          depth,
+                                  const common_tree::node &        parent,
                                   llama_token                      token) {
-    constexpr float    step = 0.005f;
-    constexpr features low  = { 0.5f, 0.0f, -2.0f };
-    constexpr features high = { 2.0f, 2.0f, 3.0f };
+    constexpr float    step  = 0.005f;
+    constexpr features reach = { 0.5f, 1.0f, 2.5f, 1.0f, 2.5f, 0.15f, 2.5f, 2.5f };  // from the first weights
 
-    const std::vector<features> all   = features_of(row, noise, depth);
-    const std::vector<float>    probs = chances(all);
+    const features & first = FIRST_WEIGHTS[row.ignores_path()];
+    features &       own   = weights[row.ignores_path()];
+
+    const std::vector<features> all   = features_of(row, noise, parent);
+    const std::vector<float>    probs = chances(all, own);
 
     const auto *     found = row.find(token);
     const features & seen  = found ? all[found - row.candidates.data()] : all.back();
 
     // up the gradient of the log-likelihood
-    for (size_t k = 0; k < weights.size(); ++k) {
+    for (size_t k = 0; k < N_FEATURES; ++k) {
         float expected = 0.0f;
         for (size_t i = 0; i < all.size(); ++i) {
             expected += probs[i] * all[i][k];
         }
-        weights[k] = std::clamp(weights[k] + step * (seen[k] - expected), low[k], high[k]);
+        own[k] = std::clamp(own[k] + step * (seen[k] - expected), first[k] - reach[k], first[k] + reach[k]);
     }
 }
