@@ -60,7 +60,8 @@ for types in 'q[48]_0|q2_K' 'q[34]_K' 'q[56]_K' 'iq3_.*' 'iq4_.*'; do
     sanitize "MMQ_BATCH $types" memcheck "$matmuls" "=($types),.*(m=(121|129|153|184|4098),|n_tokens=(5|17|70),)"
     sanitize "MMQ_BATCH $types" racecheck "$matmuls" "=($types),.*(m=(129|184),|n_tokens=(5|17),)"
 done
-sanitize "MMQ_BATCH with stages reused" racecheck MMQ_BATCH 'q8_0,m=4098,'
+sanitize "MMQ_BATCH with stages reused" racecheck MMQ_BATCH 'q8_0,m=4098,.*int8=1'
+sanitize "MMQ_BATCH in F16 with stages reused" racecheck MMQ_BATCH 'q4_K,m=52001,.*int8=0'
 sanitize "MMQ_BATCH alone" memcheck MMQ_BATCH_EXPERTS,MMQ_BATCH_EXACT 'm=(33|17),|q4_K,m=144,k'
 sanitize "MMQ_BATCH alone" racecheck MMQ_BATCH_EXPERTS 'q4_K,m=144,k=768'
 sanitize MMQ_BATCH_EXPERTS memcheck MMQ_BATCH_EXPERTS 'n_expert=(70|512),'

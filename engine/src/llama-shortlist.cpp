@@ -157,7 +157,8 @@ double list_for_p(const front &            f,
     }
     list.assign(all.data(), end);
 
-    is_sorted = f.top_p.has_value();
+    // a short list keeps its order, in which top-p rounds its sum most nearly as it would over the whole row
+    is_sorted = f.top_p && list.size() > 4096;
     if (is_sorted) {
         radix_sort(list);
     }

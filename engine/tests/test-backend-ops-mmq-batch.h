@@ -369,6 +369,11 @@ static void add_mmq_batch_cases(std::vector<std::unique_ptr<test_case>> & test_c
     test_cases.emplace_back(new test_mmq_batch_bias(GGML_TYPE_Q8_0, 5));
     test_cases.emplace_back(new test_mmq_batch_id(GGML_TYPE_Q4_K, 144, 256, 256, false));
     test_cases.emplace_back(new test_mmq_batch_exact(GGML_TYPE_Q6_K, 768, 1280, false, true));
+
+    // The same bits where a CUDA block reuses its stages, of which it has fewer with more columns.
+    test_cases.emplace_back(new test_mmq_batch_exact(GGML_TYPE_Q4_K, 9000, 5120, false));
+    test_cases.emplace_back(new test_mmq_batch_exact(GGML_TYPE_Q6_K, 9000, 5120, false));
+
     test_cases.emplace_back(new test_mmq_batch_refused(GGML_TYPE_Q8_0, 16, 960));
     test_cases.emplace_back(new test_mmq_batch_refused(GGML_TYPE_Q5_0, 16, 256));
 
