@@ -11,10 +11,11 @@
 static constexpr int MMQ_BATCH_SMALL_NWARPS  = 4;
 static constexpr int MMQ_BATCH_FINISH_NWARPS = 8;
 
-// Older GPUs, for which the kernels are empty, cannot hold that many threads.
-static constexpr int mmq_batch_min_blocks([[maybe_unused]] const int n) {
+// Hopper's matrix multiplication leaves fewer registers. Older GPUs, for which the kernels are empty, cannot hold that
+// many threads.
+static constexpr int mmq_batch_min_blocks([[maybe_unused]] const int n, [[maybe_unused]] const int n_hopper) {
 #    ifdef AMPERE_MMA_AVAILABLE
-    return n;
+    return __CUDA_ARCH__ == GGML_CUDA_CC_HOPPER ? n_hopper : n;
 #    else
     return 1;
 #    endif  // AMPERE_MMA_AVAILABLE
@@ -233,7 +234,7 @@ static __device__ __forceinline__ float mmq_batch_activations(float (&v)[8],
 // A warp makes 256 values of one column. Lane 4*s + t has the part of sub-block s that MMA lane t needs.
 template <mmq_batch_op op>
 __launch_bounds__(MMQ_BATCH_SMALL_NWARPS * WARP_SIZE,
-                  op == MMQ_BATCH_OP_ADD_NORM ? 4 : mmq_batch_min_blocks(op == MMQ_BATCH_OP_SILU ? 10 : 9)) static
+                  op == MMQ_BATCH_OP_ADD_NORM ? 4 : mmq_batch_min_blocks(9, op == MMQ_BATCH_OP_SILU ? 10 : 9)) static
     __global__ void
     quantize_mmq_batch(const mmq_batch_input in, const mmq_batch_y y) {
 #    ifdef AMPERE_MMA_AVAILABLE
@@ -277,8 +278,8 @@ __launch_bounds__(MMQ_BATCH_SMALL_NWARPS * WARP_SIZE,
 }
 
 // blockIdx.x is a block of the matrix multiplication. The blocks that started inside a tile share out its columns.
-__launch_bounds__(MMQ_BATCH_FINISH_NWARPS * WARP_SIZE, mmq_batch_min_blocks(8)) static __global__ void finish_mmq_batch(
-    const mmq_batch_product product) {
+__launch_bounds__(MMQ_BATCH_FINISH_NWARPS * WARP_SIZE, mmq_batch_min_blocks(6, 8)) static __global__ void
+finish_mmq_batch(const mmq_batch_product product) {
 #    ifdef AMPERE_MMA_AVAILABLE
     static_assert(MMQ_BATCH_TILE_ROWS == 4 * WARP_SIZE, "a warp covers one column of that many rows");
 
