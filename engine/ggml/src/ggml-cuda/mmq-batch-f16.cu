@@ -196,7 +196,7 @@ static __device__ __forceinline__ void mmq_batch_f16_consume(const mmq_batch_f16
                                                        { x, shared.grid, unit::of(share.mat, k), 1 } } };
             mmq_hopper_barrier_wait(shared.full[ring.index], ring.parity);
             mmq_batch_dot(acc, rows, shared.y[ring_y.index][0]);
-            mmq_hopper_barrier_arrive(shared.empty[ring.index]);
+            mmq_hopper_barrier_arrive_after_loads(shared.empty[ring.index]);
             ring.advance();
             ring_y.advance();
         }

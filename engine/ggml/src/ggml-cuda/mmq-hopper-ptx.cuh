@@ -45,6 +45,13 @@ static __device__ __forceinline__ void mmq_hopper_barrier_arrive(uint64_t & barr
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(mmq_hopper_address(&barrier)) : "memory");
 }
 
+// An arrival can overtake the thread's loads from shared memory, and a bulk copy that follows it can then overwrite what
+// they are to read. This one waits for them.
+static __device__ __forceinline__ void mmq_hopper_barrier_arrive_after_loads(uint64_t & barrier) {
+    asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
+    mmq_hopper_barrier_arrive(barrier);
+}
+
 // Arrives once all that the thread has started with cp.async is there.
 static __device__ __forceinline__ void mmq_hopper_barrier_arrive_after_copies(uint64_t & barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
