@@ -4,6 +4,7 @@
 #include "source.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <utility>
 
@@ -65,8 +66,12 @@ std::vector<match> find_matches(const common_tree_anchor & a, const prediction &
     for (int32_t i = 0; i < n_predicted && length_to_beat() < LENGTH_MAX; ++i) {
         consider(p.tokens.data(), (p.cursor + i) % n_predicted, &p.tokens);
     }
-    for (int32_t end = a.n_history - 1; end >= 0 && length_to_beat() < LENGTH_MAX; --end) {
-        consider(a.history, end, nullptr);
+
+    // a deep context is searched in every round, and few of its tokens are the anchor
+    const std::reverse_iterator<const llama_token *> latest(a.history + a.n_history), none(a.history);
+
+    for (auto it = latest; length_to_beat() < LENGTH_MAX && (it = std::find(it, none, a.token)) != none; ++it) {
+        consider(a.history, none - it - 1, nullptr);
     }
     return best;
 }
