@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 static ggml_gdn_tree_params get_params(const ggml_tensor * dst) {
     ggml_gdn_tree_params p;
@@ -31,14 +32,42 @@ static float dot(int n, const float * a, const float * b) {
     return sum;
 }
 
+// A column times k, and times q. On vectors this short, a call of ggml_vec_dot_f32 is mostly its overhead.
+static std::pair<float, float> dots(int n, const float * column, const float * k, const float * q) {
+#if defined(GGML_SIMD) && !defined(__ARM_FEATURE_SVE) && !defined(__riscv_v_intrinsic)
+    if (n % GGML_F32_STEP == 0) {
+        GGML_F32_VEC with_k[GGML_F32_ARR] = { GGML_F32_VEC_ZERO };
+        GGML_F32_VEC with_q[GGML_F32_ARR] = { GGML_F32_VEC_ZERO };
+
+        for (int i = 0; i < n; i += GGML_F32_STEP) {
+            for (int j = 0; j < GGML_F32_ARR; ++j) {
+                const GGML_F32_VEC x = GGML_F32_VEC_LOAD(column + i + j * GGML_F32_EPR);
+
+                with_k[j] = GGML_F32_VEC_FMA(with_k[j], GGML_F32_VEC_LOAD(k + i + j * GGML_F32_EPR), x);
+                with_q[j] = GGML_F32_VEC_FMA(with_q[j], GGML_F32_VEC_LOAD(q + i + j * GGML_F32_EPR), x);
+            }
+        }
+
+        std::pair<float, float> sums;
+        GGML_F32_VEC_REDUCE(sums.first, with_k);
+        GGML_F32_VEC_REDUCE(sums.second, with_q);
+        return sums;
+    }
+#endif
+    return { dot(n, k, column), dot(n, q, column) };
+}
+
+// Of a state, that go through a tree together: a column's step must wait for the one before it.
+static constexpr int N_COLUMNS = 8;
+
 size_t ggml_gated_delta_net_tree_work_size(const ggml_tensor * dst) {
-    // for each node: q, one column of its state, beta, q.k, and whether it has children
-    return std::min<int64_t>(dst->ne[2], GGML_TREE_MAX_NODES) * (2 * dst->ne[0] + 3) * sizeof(float);
+    // for each node: q, those columns of its state, beta, q.k, and whether it has children
+    return std::min<int64_t>(dst->ne[2], GGML_TREE_MAX_NODES) * ((1 + N_COLUMNS) * dst->ne[0] + 3) * sizeof(float);
 }
 
 // One column of a state, one node further. The tree and the commit share this, and so their bits.
-static void advance(int S, float * column, float decay, const float * k, float u) {
-    ggml_vec_scale_f32(S, column, decay);
+static void advance(int S, float * column, const float * before, float decay, const float * k, float u) {
+    ggml_vec_mad1_f32(S, column, before, decay, 0.0f);
     ggml_vec_mad_f32(S, column, k, u);
 }
 
@@ -75,7 +104,7 @@ static void l2_norm(const ggml_gdn_tree_params & p, float * x) {
 // With P the state of a node's parent:
 //   u = beta*(v - decay*P^T k)
 //   o = scale*(decay*P^T q + (q.k)*u)
-// and the node's own state is decay*P + k*u^T. Its columns do not mix, so one at a time goes through the tree.
+// and the node's own state is decay*P + k*u^T. Its columns do not mix, so a few at a time go through the tree.
 void ggml_compute_forward_gated_delta_net_tree(const ggml_compute_params * params, ggml_tensor * dst) {
     const ggml_gdn_tree_params p = get_params(dst);
 
@@ -112,7 +141,7 @@ void ggml_compute_forward_gated_delta_net_tree(const ggml_compute_params * param
 
         float * q         = work;
         float * columns   = q + tree.n_nodes * S;
-        float * beta      = columns + tree.n_nodes * S;
+        float * beta      = columns + tree.n_nodes * N_COLUMNS * S;
         float * qk        = beta + tree.n_nodes;
         float * is_parent = qk + tree.n_nodes;
 
@@ -137,27 +166,30 @@ void ggml_compute_forward_gated_delta_net_tree(const ggml_compute_params * param
 
         const float scale = 1.0f / sqrtf((float) S);
 
-        for (int c = 0; c < S; ++c) {
+        for (int c0 = 0; c0 < S; c0 += N_COLUMNS) {
+            const int n_columns = std::min(N_COLUMNS, S - c0);
+
             if (tree.row < 0) {
-                std::fill_n(columns, S, 0.0f);
+                std::fill_n(columns, n_columns * S, 0.0f);
             }
-            const float * before_root = tree.row < 0 ? columns : row_of(dst->src[7], tree.row) + (h * S + c) * S;
+            const float * before_root = tree.row < 0 ? columns : row_of(dst->src[7], tree.row) + (h * S + c0) * S;
 
             for (int i = 0; i < tree.n_nodes; ++i) {
                 float *       rec    = row_of(dst->src[8], i, tree.slot);
+                float *       u      = rec + p.layout.u + h * S + c0;
+                float *       out    = row_of(dst, h, tree.first + i) + c0;
                 const float * k      = rec + p.layout.k + hk * S;
-                const float * before = i == 0 ? before_root : columns + parent[i] * S;
+                const float * before = i == 0 ? before_root : columns + parent[i] * N_COLUMNS * S;
                 const float   decay  = rec[p.layout.decay + h];
 
-                float & u = rec[p.layout.u + h * S + c];
+                for (int c = 0; c < n_columns; ++c) {
+                    const auto [with_k, with_q] = dots(S, before + c * S, k, q + i * S);
 
-                u = beta[i] * (u - decay * dot(S, k, before));
-
-                row_of(dst, h, tree.first + i)[c] = scale * (decay * dot(S, q + i * S, before) + qk[i] * u);
-
-                if (is_parent[i]) {
-                    memmove(columns + i * S, before, S * sizeof(float));
-                    advance(S, columns + i * S, decay, k, u);
+                    u[c]   = beta[i] * (u[c] - decay * with_k);
+                    out[c] = scale * (decay * with_q + qk[i] * u[c]);
+                }
+                for (int c = 0; is_parent[i] && c < n_columns; ++c) {
+                    advance(S, columns + (i * N_COLUMNS + c) * S, before + c * S, decay, k, u[c]);
                 }
             }
         }
@@ -186,7 +218,7 @@ void ggml_compute_forward_gated_delta_net_commit(const ggml_compute_params * par
             }
             for (int i = 0; i < path.n_nodes; ++i) {
                 const float * rec = record(i);
-                advance(S, s, rec[p.layout.decay + h], rec + p.layout.k + key_head(p, h) * S,
+                advance(S, s, s, rec[p.layout.decay + h], rec + p.layout.k + key_head(p, h) * S,
                         rec[p.layout.u + h * S + c]);
             }
         }
