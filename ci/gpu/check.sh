@@ -34,8 +34,19 @@ sanitize() {
     start "$1 $2" ops compute-sanitizer --tool "$2" --error-exitcode 1 "$bin/test-backend-ops" -o "$3" -p "${4:-.}"
 }
 
-for op in GATED_DELTA_NET_TREE TOP_LOGITS ATTN_TREE FLASH_ATTN_RING; do
+capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader -i 0)
+
+# Hopper's attention has the same bits as the other, so only the log shows that it ran.
+attention() {
+    ops "$bin/test-backend-ops" -o "$1" &&
+        { [[ $capability != 9.0 ]] || grep 'attention uses warpgroup MMAs' "$logs/$1" >/dev/null; }
+}
+
+for op in GATED_DELTA_NET_TREE TOP_LOGITS; do
     start "$op" ops "$bin/test-backend-ops" -o "$op"
+done
+for op in ATTN_TREE FLASH_ATTN_RING; do
+    start "$op" attention "$op"
 done
 
 sanitize GATED_DELTA_NET_TREE memcheck GATED_DELTA_NET_TREE
@@ -50,7 +61,6 @@ sanitize ATTN_TREE racecheck ATTN_TREE 'type_K=(\w+),type_V=\1,n_context=(413|30
 sanitize FLASH_ATTN_RING racecheck FLASH_ATTN_RING 'n_kv=[0-9]{1,4},n_nodes=(1|9|24),.*type_K=q4_0'
 
 # On Ampere and newer, these cases also require the batch kernel's rounding, its bits and its fusions.
-capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader -i 0)
 ((${capability%.*} < 8)) || export GGML_TEST_MMQ_BATCH=1
 [[ $capability != 9.0 ]] || export GGML_TEST_MMQ_F16=1
 

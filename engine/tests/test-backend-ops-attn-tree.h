@@ -3,7 +3,7 @@
 // Cases for GGML_OP_ATTN_TREE. Part of test-backend-ops.cpp, which includes it after test_case.
 //
 // Each case also lists every node's keys as the context of a lone root, in one batch and for the last node by itself,
-// each with other padding, and requires the same bits.
+// each with other padding, and requires the same bits. On Hopper, the padding also chooses between two kinds of MMA.
 
 #include "ggml-tree.h"
 
@@ -227,6 +227,11 @@ static void add_attn_tree_test_cases(std::vector<std::unique_ptr<test_case>> & c
     for (const heads shape : std::vector<heads>{ { 256, 4, 6 }, { 256, 2, 8 }, { 64, 32, 1 }, { 128, 1, 19 } }) {
         cases.emplace_back(new test_attn_tree(shape, F16, F16, 1021, 33, 3));
         cases.emplace_back(new test_attn_tree(shape, Q4, Q4, 4090, 64, 1, 3));
+    }
+
+    // on either side of 64, 128 and 192 rows
+    for (const int64_t n_nodes : { 10, 11, 21, 22, 32, 33 }) {
+        cases.emplace_back(new test_attn_tree({ 256, 4, 6 }, Q8, Q4, 5003, n_nodes));
     }
 
     cases.emplace_back(new test_attn_tree({ 128, 2, 2 }, Q8, Q8, 500, 200, 3));

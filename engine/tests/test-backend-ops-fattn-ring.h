@@ -153,6 +153,15 @@ static void add_fattn_ring_test_cases(std::vector<std::unique_ptr<test_case>> & 
         }
     }
 
+    // Past 512 keys, Hopper takes a head of 256 in groups of 64 rows.
+    for (const ggml_type type : { F16, Q8, Q4 }) {
+        for (const int64_t n_nodes : { 10, 11, 24, 32, 33 }) {
+            cases.emplace_back(new test_flash_attn_ring(256, 2, 6, 520 + 4 * n_nodes, n_nodes, 1, type, type));
+        }
+    }
+    cases.emplace_back(new test_flash_attn_ring(256, 16, 4, 1544, 9, 1, Q4, Q8));    // its ring goes round
+    cases.emplace_back(new test_flash_attn_ring(256, 20, 5, 1024, 450, 2, Q4, Q4));  // several launches
+
     // prompts
     for (const ggml_type type : { F16, Q4 }) {
         cases.emplace_back(new test_flash_attn_ring(256, 2, 6, 768, 131, 1, type, type));

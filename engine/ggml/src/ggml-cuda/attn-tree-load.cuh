@@ -3,6 +3,7 @@
 // How a warp brings listed cells of an F16, Q8_0 or Q4_0 cache into shared memory, as F16.
 
 #include "attn-tree-tile.cuh"
+#include "mmq-batch-ptx.cuh"
 
 static bool attn_tree_is_aligned(const ggml_tensor * t, size_t n_bytes) {
     return (t->view_offs | t->nb[1] | t->nb[2] | t->nb[3]) % n_bytes == 0;
@@ -31,35 +32,48 @@ struct attn_tree_cache {
 
 #ifdef AMPERE_MMA_AVAILABLE
 
-template <int N_KEYS, int ROW_BYTES, int COPY_BYTES, int D>
-static __device__
-__forceinline__ void attn_tree_copy(attn_tree_row<D> * rows, const char * head, uint32_t nb_cell, uint32_t cell) {
-    constexpr int PER_ROW = ROW_BYTES / COPY_BYTES;
-    constexpr int UNROLL  = COPY_BYTES == 4 ? 3 : PER_ROW;  // the offsets of many small copies would fill the registers
+// Eight lanes take a row. Each address is one of the lane's few plus a constant, since the loaders are bound by their instructions.
+template <int N_KEYS, int ROW_BYTES, int COPY_BYTES, template <int> class row_t, int D>
+static __device__ __forceinline__ void attn_tree_copy(row_t<D> *   rows,
+                                                      const char * head,
+                                                      uint32_t     nb_cell,
+                                                      uint32_t     cell) {
+    constexpr int  PER_ROW = ROW_BYTES / COPY_BYTES;
+    constexpr bool IS_F16  = ROW_BYTES == D * sizeof(half);
 
-#    pragma unroll UNROLL
-    for (int first = 0; first < N_KEYS * PER_ROW; first += WARP_SIZE) {
-        const uint32_t i      = first + threadIdx.x % WARP_SIZE;
-        const uint32_t row    = i / PER_ROW;
-        const uint32_t offset = i % PER_ROW * COPY_BYTES;
+    const uint32_t mine = threadIdx.x % 8;
 
-        const char *   src = head + offset + (uint64_t) __shfl_sync(0xffffffff, cell, row) * nb_cell;
-        const uint32_t dst = __cvta_generic_to_shared(rows) + row * sizeof(*rows) + offset;
+#    pragma unroll
+    for (int first = 0; first < N_KEYS; first += 4) {
+        const uint32_t row = first % 8 + threadIdx.x % WARP_SIZE / 8;  // among eight
 
-        if (i < N_KEYS * PER_ROW) {
-            if constexpr (COPY_BYTES == 16) {
-                asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(dst), "l"(src) : "memory");
-            } else {
-                asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(dst), "l"(src), "n"(COPY_BYTES)
-                             : "memory");
+        const char * src =
+            head + mine * COPY_BYTES + (uint64_t) __shfl_sync(0xffffffff, cell, first / 8 * 8 + row) * nb_cell;
+        const uint32_t dst =
+            __cvta_generic_to_shared(rows + first / 8 * 8) +
+            (IS_F16 ? rows->piece_at(row, 0, mine) : rows->blocks_at(row, ROW_BYTES) + mine * COPY_BYTES);
+
+#    pragma unroll
+        for (int i = 0; i < PER_ROW; i += 8) {
+            const uint32_t to = dst + (IS_F16 ? rows->piece_at(0, i / 8, 0) : i * COPY_BYTES);
+
+            if (i + mine < PER_ROW) {
+                if constexpr (COPY_BYTES == 16) {
+                    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(src + i * COPY_BYTES)
+                                 : "memory");
+                } else {
+                    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(src + i * COPY_BYTES),
+                                 "n"(COPY_BYTES)
+                                 : "memory");
+                }
             }
         }
     }
 }
 
-// Starts to copy cells of one head, as they are, each to the start of its row. Lane i names the cell of row i.
-template <int N_KEYS, int D>
-static __device__ __forceinline__ void attn_tree_fetch(attn_tree_row<D> *      rows,
+// Starts to copy cells of one head, as they are. Lane i names the cell of row i.
+template <int N_KEYS, template <int> class row_t, int D>
+static __device__ __forceinline__ void attn_tree_fetch(row_t<D> *              rows,
                                                        const attn_tree_cache & cache,
                                                        int                     head_kv,
                                                        int                     cell) {
@@ -83,30 +97,34 @@ static __device__ __forceinline__ void attn_tree_prefetch(const attn_tree_cache 
                            cache.type == GGML_TYPE_Q8_0 ? D / QK8_0 * sizeof(block_q8_0) :
                                                           D / QK4_0 * sizeof(block_q4_0);
 
-    for (int i = 0; i < n_bytes; i += 128) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + i));
+#    pragma unroll
+    for (int i = 0; i < D * (int) sizeof(half); i += 128) {
+        if (i < n_bytes) {
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(row + i));
+        }
     }
 }
 
 // In place. A lane takes two blocks, which are an odd number of whole words, and eight neighbours take eight keys: that
 // spreads both the loads and the stores over the banks.
-template <typename block, int N_KEYS, int D>
-static __device__ __forceinline__ void attn_tree_unpack(attn_tree_row<D> * rows) {
+template <typename block, int N_KEYS, template <int> class row_t, int D>
+static __device__ __forceinline__ void attn_tree_unpack(row_t<D> * rows) {
     constexpr int N_PAIRS = D / 64;
     constexpr int N_WORDS = 2 * sizeof(block) / sizeof(uint32_t);
 
     static_assert(N_KEYS * N_PAIRS % WARP_SIZE == 0);
 
-#    pragma unroll 1
-    for (int first = 0; first < N_KEYS * N_PAIRS; first += WARP_SIZE) {
-        const uint32_t i    = first + threadIdx.x % WARP_SIZE;
-        const uint32_t key  = i / (8 * N_PAIRS) * 8 + i % 8;
-        const uint32_t pair = i / 8 % N_PAIRS;
+    const uint32_t key  = threadIdx.x % WARP_SIZE / (8 * N_PAIRS) * 8 + threadIdx.x % 8;
+    const uint32_t pair = threadIdx.x / 8 % N_PAIRS;
+
+#    pragma unroll
+    for (int first = 0; first < N_KEYS; first += WARP_SIZE / N_PAIRS, rows += WARP_SIZE / N_PAIRS) {
+        const auto * blocks = (const uint32_t *) ((char *) rows + rows->blocks_at(key, 2 * N_PAIRS * sizeof(block)));
 
         uint32_t words[N_WORDS];
 #    pragma unroll
         for (int w = 0; w < N_WORDS; ++w) {
-            words[w] = rows[key].words[pair * N_WORDS + w];
+            words[w] = blocks[pair * N_WORDS + w];
         }
         __syncwarp();
 
@@ -120,14 +138,15 @@ static __device__ __forceinline__ void attn_tree_unpack(attn_tree_row<D> * rows)
             for (int j = 0; j < N_WORDS - 1; ++j) {
                 // a byte under 0x64 is the half 1024 + byte
                 const int      at  = start + 1 + j;
-                const uint32_t two = __byte_perm(words[at / 2], 0x64, at % 2 ? 0x4342 : 0x4140);
+                const uint32_t two = __byte_perm(words[at / 2], 0, at % 2 ? 0x4342 : 0x4140);
 
                 if constexpr (std::is_same_v<block, block_q8_0>) {
-                    values[j] = attn_tree_bits((attn_tree_half2(two ^ 0x00800080) - __float2half2_rn(1152.0f)) * d);
+                    values[j] = attn_tree_bits((attn_tree_half2(two ^ 0x64806480) - __float2half2_rn(1152.0f)) * d);
                 } else {
-                    const half2 low  = attn_tree_half2(two & 0xff0fff0f) - __float2half2_rn(1032.0f);
-                    const half2 high = __hfma2(attn_tree_half2(two & 0xfff0fff0), __float2half2_rn(1.0f / 16),
-                                               __float2half2_rn(-72.0f));
+                    const half2 low =
+                        attn_tree_half2(mmq_batch_and_or(two, 0x000f000f, 0x64006400)) - __float2half2_rn(1032.0f);
+                    const half2 high = __hfma2(attn_tree_half2(mmq_batch_and_or(two, 0x00f000f0, 0x64006400)),
+                                               __float2half2_rn(1.0f / 16), __float2half2_rn(-72.0f));
 
                     values[j]     = attn_tree_bits(low * d);
                     values[j + 8] = attn_tree_bits(high * d);
@@ -136,7 +155,7 @@ static __device__ __forceinline__ void attn_tree_unpack(attn_tree_row<D> * rows)
 
 #    pragma unroll
             for (int j = 0; j < 4; ++j) {
-                *(uint4 *) &rows[key].words[32 * pair + 16 * b + 4 * j] =
+                *(uint4 *) ((char *) rows + rows->piece_at(key, pair, 4 * b + j)) =
                     make_uint4(values[4 * j], values[4 * j + 1], values[4 * j + 2], values[4 * j + 3]);
             }
         }
@@ -144,8 +163,8 @@ static __device__ __forceinline__ void attn_tree_unpack(attn_tree_row<D> * rows)
 }
 
 // Waits for all that the warp has fetched, and leaves F16 in `rows`.
-template <int N_KEYS, int D>
-static __device__ __forceinline__ void attn_tree_widen(attn_tree_row<D> * rows, ggml_type type) {
+template <int N_KEYS, template <int> class row_t, int D>
+static __device__ __forceinline__ void attn_tree_widen(row_t<D> * rows, ggml_type type) {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
 

@@ -1,16 +1,12 @@
 #pragma once
 
 // How a block sums one strand of tiles. Its first warps are workers, with 16 rows each. The others are loaders, which
-// keep a ring of slots filled, so that a tile is fetched and unpacked once for all rows.
+// keep a ring of slots filled, so that a tile is fetched and unpacked once for all rows. The kind of worker sets the sizes
+// and the layout.
 
 #include "attn-tree-load.cuh"
 #include "attn-tree-merge.cuh"
-
-// 12 warps leave 168 registers each, for the queries and the sums of a head of 256. Nine hold a tree of 24 nodes with
-// six heads to a KV head, and three loaders then run on the schedulers that have only two of those.
-static constexpr int ATTN_TREE_WARPS       = 12;
-static constexpr int ATTN_TREE_WORKERS_MAX = 9;
-static constexpr int ATTN_TREE_SLOTS       = 4;  // each holds the keys or the values of a tile
+#include "attn-tree-worker.cuh"
 
 // A tile comes with a note: one of these, or a positive number that says how to mask its scores.
 static constexpr int ATTN_TREE_PLAIN  = 0;
@@ -57,37 +53,38 @@ struct attn_tree_barrier {
 #endif  // AMPERE_MMA_AVAILABLE
 };
 
-template <int D> struct attn_tree_ring {
+template <typename worker_t> struct attn_tree_ring {
+    static constexpr int D     = worker_t::D;
     static constexpr int KEYS  = ATTN_TREE_KEYS;
-    static constexpr int SLOTS = ATTN_TREE_SLOTS;
+    static constexpr int SLOTS = worker_t::SLOTS;            // each holds the keys or the values of a tile
+    static constexpr int TURNS = 4;                          // slots that are unpacked at once
     static constexpr int PIECE = D == 64 ? KEYS : KEYS / 2;  // the keys that a loader takes at once
 
-    attn_tree_row<D> slots[SLOTS][KEYS];
+    typename worker_t::row_t     slots[SLOTS][KEYS];
+    typename worker_t::queries_t queries[worker_t::WORKERS_MAX];
 
     attn_tree_barrier filled[SLOTS];
     attn_tree_barrier emptied[SLOTS];
-    int               notes[SLOTS];  // for values: whether more tiles follow
+    int               notes[SLOTS];                         // for values: whether more tiles follow
+    int               indices[worker_t::WORKERS_MAX * 16];  // the workers' registers have no room for these
 
-    attn_tree_queries queries[ATTN_TREE_WORKERS_MAX];
-    int               indices[ATTN_TREE_WORKERS_MAX * 16];  // the workers' registers have no room for these
-
-    // of a block; few workers would wait for the unpacking, so they get a loader for each piece of the ring
+    // of a block; few workers would wait for the unpacking, so they get a loader for each piece of a slot
     static dim3 n_threads(int n_workers, ggml_type type) {
-        const int  n_free   = ATTN_TREE_WARPS - n_workers;
-        const int  n_pieces = SLOTS * KEYS / PIECE;
+        const int  n_free   = worker_t::WARPS - n_workers;
+        const int  n_pieces = TURNS * KEYS / PIECE;
         const bool splits   = n_free >= n_pieces && ggml_is_quantized(type);
 
-        return (n_workers + (splits ? n_pieces : std::min(n_free, SLOTS))) * WARP_SIZE;
+        return (n_workers + (splits ? n_pieces : std::min(n_free, TURNS))) * WARP_SIZE;
     }
 
 #ifdef AMPERE_MMA_AVAILABLE
     static __device__ __forceinline__ int loaders_per_slot(int n_workers) {
-        return blockDim.x / WARP_SIZE - n_workers > SLOTS ? 2 : 1;
+        return blockDim.x / WARP_SIZE - n_workers > TURNS ? 2 : 1;
     }
 
     // The whole block calls this. Only the first n_busy workers go on to sum().
     __device__ __forceinline__ void init(int n_busy, int n_workers) {
-        static_assert(sizeof(attn_tree_ring) <= 98 * 1024, "more than a block gets on a GeForce card");
+        static_assert(sizeof(attn_tree_ring) <= worker_t::SHARED_MAX);
 
         if (threadIdx.x < SLOTS) {
             filled[threadIdx.x].init(loaders_per_slot(n_workers));
@@ -97,7 +94,8 @@ template <int D> struct attn_tree_ring {
     }
 
     // Item 2i is the keys of the strand's i-th tile, and item 2i + 1 its values. The loaders take the items in turn.
-    // cell_of(i, key) is negative for padding. It is also called past the last tile, and before the previous kernel ends.
+    // cell_of(i, key) is negative for padding, and is called before the previous kernel ends. It and note_of(i) are also
+    // called past the last tile.
     template <typename cell_of_t, typename note_of_t>
     __device__ __forceinline__ void load(int                     warp,
                                          int                     n_workers,
@@ -128,11 +126,11 @@ template <int D> struct attn_tree_ring {
         ggml_cuda_pdl_sync();
         ggml_cuda_pdl_lc();
 
-        for (; item < 2u * n_tiles; item += step) {
+        for (int next_note = note_of(item / 2); item < 2u * n_tiles; item += step) {
             const attn_tree_cache cache = item % 2 ? v : k;
 
             const int slot = item % SLOTS;
-            const int note = note_of(item / 2);
+            const int note = next_note;
 
             if (item >= SLOTS) {
                 emptied[slot].wait(item / SLOTS - 1);
@@ -149,11 +147,13 @@ template <int D> struct attn_tree_ring {
             cell = max(next, 0);
             next = cell_of((item + 2 * step) / 2, lane);
             prefetch(item + step);
+            next_note = note_of((item + step) / 2);  // may read memory, while the fetch is under way
 
 #    pragma unroll 1
             for (int key = first; key < end && note != ATTN_TREE_HIDDEN; key += PIECE) {
                 attn_tree_widen<PIECE>(slots[slot] + key, cache.type);
             }
+            worker_t::publish();
             filled[slot].arrive();
         }
     }
@@ -166,8 +166,6 @@ template <int D> struct attn_tree_ring {
                                         const attn_tree_partials & partials,
                                         int                        index,
                                         mask_t                     mask) {
-        attn_tree_queries & staged = queries[threadIdx.x / WARP_SIZE];
-
         if (threadIdx.x % WARP_SIZE < 16) {
             indices[threadIdx.x / WARP_SIZE * 16 + threadIdx.x % WARP_SIZE] = index;
         }
@@ -175,20 +173,7 @@ template <int D> struct attn_tree_ring {
         ggml_cuda_pdl_sync();
         ggml_cuda_pdl_lc();
 
-        attn_tree_queries::floats floats[D / 64];
-        attn_tree_queries::fetch(floats, index < 0 ? nullptr : query);
-
-        uint32_t q[D / 16][4];
-#    pragma unroll
-        for (int i = 0; i < D / 64; ++i) {
-            __syncwarp();
-            staged.put(floats[i], scale);
-            __syncwarp();
-#    pragma unroll
-            for (int d = 0; d < 4; ++d) {
-                staged.get(q[4 * i + d], d);
-            }
-        }
+        worker_t worker(queries, attn_tree_warp(), index < 0 ? nullptr : query, scale);
 
         attn_tree_sums<D> sums;
 
@@ -204,8 +189,8 @@ template <int D> struct attn_tree_ring {
                 emptied[slot].arrive();
                 filled[slot + 1].wait(item / SLOTS);
             } else {
-                attn_tree_scores scores = {};
-                attn_tree_score(scores, q, slots[slot], [](int) {});
+                attn_tree_scores scores;
+                worker.score(scores, slots[slot]);
                 emptied[slot].arrive();
 
                 if (note != ATTN_TREE_PLAIN) {
@@ -214,7 +199,7 @@ template <int D> struct attn_tree_ring {
                 sums.weigh(scores);
 
                 filled[slot + 1].wait(item / SLOTS);
-                sums.add(slots[slot + 1], 0);
+                worker.add(sums, slots[slot + 1]);
             }
             goes_on = notes[slot + 1];
             emptied[slot + 1].arrive();

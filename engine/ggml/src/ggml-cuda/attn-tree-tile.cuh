@@ -14,6 +14,16 @@ static constexpr float ATTN_TREE_LOG2_E = 1.44269504f;
 // a key or a value in shared memory, two halves to a word, padded so that the 8 rows of an ldmatrix fall in different banks
 template <int D> struct attn_tree_row {
     alignas(16) uint32_t words[D / 2 + 4];
+
+#ifdef AMPERE_MMA_AVAILABLE
+    // In bytes from the first row: the i-th 8 columns of a row's panel of 64.
+    static __device__ uint32_t piece_at(uint32_t row, uint32_t panel, uint32_t i) {
+        return row * sizeof(words) + 128 * panel + 16 * i;
+    }
+
+    // where a row's n_bytes of quantised blocks wait to be unpacked
+    static __device__ uint32_t blocks_at(uint32_t row, uint32_t /*n_bytes*/) { return row * sizeof(words); }
+#endif  // AMPERE_MMA_AVAILABLE
 };
 
 // of one row, over some of its keys: a key's weight is 2^(score - top)
@@ -89,10 +99,10 @@ using attn_tree_scores = float[ATTN_TREE_KEYS / 8][4];
 
 #endif  // AMPERE_MMA_AVAILABLE
 
-// 64 columns of a warp's queries, scaled. They come through shared memory, since a warp that read its fragments from
+// Some columns of a warp's queries, scaled. They come through shared memory, since a warp that read its fragments from
 // global memory would ask for a quarter of a cache line at a time.
-struct attn_tree_queries {
-    attn_tree_row<64> rows[16];
+template <template <int> class row_t, int N_COLUMNS = 64> struct attn_tree_queries {
+    row_t<N_COLUMNS> rows[16];
 
 #ifdef AMPERE_MMA_AVAILABLE
     using floats = float4[8];
@@ -110,11 +120,11 @@ struct attn_tree_queries {
         }
     }
 
-    __device__ __forceinline__ void put(const floats & x, float scale) {
+    __device__ __forceinline__ void put(const floats & x, float scale, int panel = 0) {
         const int lane = threadIdx.x % WARP_SIZE;
 #    pragma unroll
         for (int i = 0; i < 8; ++i) {
-            *(uint2 *) &rows[2 * i + lane / 16].words[lane % 16 * 2] =
+            ((uint2 *) ((char *) rows + rows->piece_at(2 * i + lane / 16, panel, lane % 16 / 2)))[lane % 2] =
                 make_uint2(attn_tree_bits(__floats2half2_rn(x[i].x * scale, x[i].y * scale)),
                            attn_tree_bits(__floats2half2_rn(x[i].z * scale, x[i].w * scale)));
         }
@@ -124,8 +134,25 @@ struct attn_tree_queries {
     __device__ __forceinline__ void get(uint32_t (&a)[4], int d) const {
         const int lane = threadIdx.x % WARP_SIZE;
 
-        attn_tree_ldmatrix<false>(a,
-                                  __cvta_generic_to_shared(rows) + lane % 16 * sizeof(*rows) + lane / 16 * 16 + 32 * d);
+        attn_tree_ldmatrix<false>(a, __cvta_generic_to_shared(rows) +
+                                         rows->piece_at(lane % 16, d / 4, d % 4 * 2 + lane / 16));
+    }
+
+    // Passes D columns through here, and takes the first N steps of 16 into q. The last N_COLUMNS stay.
+    template <int D, int N> __device__ __forceinline__ void pass(uint32_t (&q)[N][4], const float * row, float scale) {
+        floats x[D / 64];
+        fetch(x, row);
+
+#    pragma unroll
+        for (int i = 0; i < D / 64; ++i) {
+            __syncwarp();
+            put(x[i], scale, i % (N_COLUMNS / 64));
+            __syncwarp();
+#    pragma unroll
+            for (int d = 4 * i; d < 4 * i + 4 && d < N; ++d) {
+                get(q[d], d % (N_COLUMNS / 16));
+            }
+        }
     }
 #endif  // AMPERE_MMA_AVAILABLE
 };

@@ -10,6 +10,7 @@
 
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
+#    include "attn-tree-hopper.cuh"
 #    include "attn-tree-merge.cuh"
 #    include "attn-tree-ring.cuh"
 
@@ -89,10 +90,12 @@ template <int D> __device__ int sum_own_keys(const attn_args & args, int t, int 
     constexpr int N_WARPS   = D / 64;  // of each kind
     constexpr int WARP_KEYS = KEYS / N_WARPS;
 
-    __shared__ attn_tree_row<D>  tile[2][KEYS];
-    __shared__ attn_tree_queries queries[N_WARPS];
-    __shared__ int32_t           cells[KEYS + GGML_TREE_MAX_NODES];  // from the first that is not shared
-    __shared__ int16_t           parents[GGML_TREE_MAX_NODES];
+    using queries_t = attn_tree_queries<attn_tree_row>;
+
+    __shared__ attn_tree_row<D> tile[2][KEYS];
+    __shared__ queries_t        queries[N_WARPS];
+    __shared__ int32_t          cells[KEYS + GGML_TREE_MAX_NODES];  // from the first that is not shared
+    __shared__ int16_t          parents[GGML_TREE_MAX_NODES];
 
     const ggml_attn_tree_span tree = args.trees[t];
 
@@ -113,8 +116,8 @@ template <int D> __device__ int sum_own_keys(const attn_args & args, int t, int 
     }
 
     if (is_value) {
-        attn_tree_queries::floats floats[1];
-        attn_tree_queries::fetch(floats, lane < n_heads ? args.query(token, head0 + lane) + 64 * warp : nullptr);
+        queries_t::floats floats[1];
+        queries_t::fetch(floats, lane < n_heads ? args.query(token, head0 + lane) + 64 * warp : nullptr);
         queries[warp].put(floats[0], args.scale);
     }
     __syncthreads();
@@ -181,15 +184,10 @@ template <int D> __device__ int sum_own_keys(const attn_args & args, int t, int 
     return n_keys;
 }
 
-#    endif  // AMPERE_MMA_AVAILABLE
+template <typename worker_t> __device__ __forceinline__ void sum_shared_keys(const attn_args & args) {
+    extern __shared__ __align__(1024) uint4 shared_bytes[];
 
-// grid: strands, KV heads, parts of the trees' rows
-template <int D>
-__global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) attn_tree_shared(const attn_args args) {
-#    ifdef AMPERE_MMA_AVAILABLE
-    extern __shared__ uint4 shared_bytes[];
-
-    auto & ring = *(attn_tree_ring<D> *) shared_bytes;
+    auto & ring = *(attn_tree_ring<worker_t> *) shared_bytes;
 
     const int warp      = attn_tree_warp();
     const int n_workers = args.n_workers;
@@ -206,7 +204,7 @@ __global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) attn_tree_shar
     while (n_busy <= 0 && ++t < args.n_trees) {
         tree = args.trees[t];
 
-        const int n_warps = (tree.n_nodes * args.group + 15) / 16;
+        const int n_warps = worker_t::n_warps(tree.n_nodes * args.group);
 
         n_busy = min(n_workers, n_warps - part * n_workers);
         part -= n_busy <= 0 ? (n_warps + n_workers - 1) / n_workers : 0;
@@ -224,6 +222,8 @@ __global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) attn_tree_shar
     ring.init(n_busy, n_workers);
 
     if (warp >= n_workers) {
+        worker_t::become_loader();
+
         const int32_t * cells = args.cells + (int64_t) t * args.n_keys_max;
 
         const auto first_key = [&](int i) {
@@ -236,6 +236,8 @@ __global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) attn_tree_shar
             [&](int i, int key) { return cells[min(first_key(i) + key, n_keys - 1)]; },
             [&](int i) { return n_keys - first_key(i) < KEYS ? n_keys - first_key(i) : ATTN_TREE_PLAIN; });
     } else if (warp < n_busy) {
+        worker_t::become_worker();
+
         // rows are counted by node and then by head
         const int row   = (part * n_workers + warp) * 16 + threadIdx.x % 16;
         const int node  = row / args.group;
@@ -246,10 +248,21 @@ __global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) attn_tree_shar
                                  node < tree.n_nodes ? index : -1,
                                  [](attn_tree_scores & s, int note) { attn_tree_cut(s, note); });
     }
-#    else
+}
+
+#    endif  // AMPERE_MMA_AVAILABLE
+
+// grid: strands, KV heads, parts of the trees' rows
+template <typename worker_t>
+__global__ void __launch_bounds__(worker_t::THREADS_MAX, 1) attn_tree_shared(const attn_args args) {
+#    ifdef AMPERE_MMA_AVAILABLE
+    if constexpr (worker_t::HAS_CODE) {
+        sum_shared_keys<worker_t>(args);
+        return;
+    }
+#    endif  // AMPERE_MMA_AVAILABLE
     GGML_UNUSED(args);
     NO_DEVICE_CODE;
-#    endif  // AMPERE_MMA_AVAILABLE
 }
 
 // grid: tokens, KV heads, parts of a KV head's group
@@ -284,18 +297,35 @@ template <int D> __global__ void __launch_bounds__(D, 3) attn_tree_finish(const 
 #    endif  // AMPERE_MMA_AVAILABLE
 }
 
-template <int D> void launch(const attn_args & args, dim3 shared, dim3 finish, cudaStream_t stream) {
-    constexpr size_t n_bytes = sizeof(attn_tree_ring<D>);
-
-    CUDA_SET_SHARED_MEMORY_LIMIT(attn_tree_shared<D>, n_bytes);
-    ggml_cuda_kernel_launch(
-        attn_tree_shared<D>,
-        { shared, attn_tree_ring<D>::n_threads(args.n_workers, args.cache[0].type), n_bytes, stream }, args);
-    ggml_cuda_kernel_launch(attn_tree_finish<D>, { finish, D, 0, stream }, args);
-}
-
 static int ceil_div(int a, int b) {
     return (a + b - 1) / b;
+}
+
+template <typename worker_t> void launch(attn_args args, int n_tokens, int n_strands, int n_sm, cudaStream_t stream) {
+    using ring_t = attn_tree_ring<worker_t>;
+
+    constexpr int D    = worker_t::D;
+    constexpr int GANG = worker_t::GANG;
+
+    // The rows of an average tree go to as few blocks as can hold them, or to more while there are idle SMs.
+    const int n_heads_kv = args.n_heads / args.group;
+    const int n_gangs    = ceil_div(ceil_div(n_tokens, args.n_trees) * args.group, 16 * GANG);
+    const int n_columns  = n_strands * n_heads_kv * args.n_trees;
+    const int n_waves    = ceil_div(n_columns * ceil_div(n_gangs, worker_t::WORKERS_MAX / GANG), n_sm);
+
+    args.n_workers = ceil_div(n_gangs, n_waves * n_sm / n_columns) * GANG;
+
+    const int n_rows  = 16 * args.n_workers;
+    const int n_parts = (n_tokens * args.group + args.n_trees * (n_rows - 1)) / n_rows;  // at most
+
+    const dim3 shared(n_strands, n_heads_kv, n_parts);
+    const dim3 finish(n_tokens, n_heads_kv, ceil_div(args.group, 16));
+
+    CUDA_SET_SHARED_MEMORY_LIMIT(attn_tree_shared<worker_t>, sizeof(ring_t));
+    ggml_cuda_kernel_launch(attn_tree_shared<worker_t>,
+                            { shared, ring_t::n_threads(args.n_workers, args.cache[0].type), sizeof(ring_t), stream },
+                            args);
+    ggml_cuda_kernel_launch(attn_tree_finish<D>, { finish, D, 0, stream }, args);
 }
 
 // One tree's blocks fill whole waves. Fewer than 16 strands would make the F16 sums of a long context coarse, and more
@@ -334,13 +364,6 @@ void ggml_cuda_op_attn_tree(ggml_backend_cuda_context & ctx, ggml_tensor * dst) 
     const deal strands   = deal_for(n_sm, n_heads_kv);
     const int  n_strands = strands.strands_used(ceil_div(cells->ne[0], KEYS));
 
-    // The rows of an average tree go to as few blocks as can hold them, or to more while there are idle SMs.
-    const int n_warps   = ceil_div(ceil_div(n_tokens, n_trees) * group, 16);
-    const int n_columns = n_strands * n_heads_kv * n_trees;
-    const int n_waves   = ceil_div(n_columns * ceil_div(n_warps, ATTN_TREE_WORKERS_MAX), n_sm);
-    const int n_workers = ceil_div(n_warps, n_waves * n_sm / n_columns);
-    const int n_parts   = (n_tokens * group + n_trees * (16 * n_workers - 1)) / (16 * n_workers);  // at most
-
     ggml_cuda_pool_alloc<uint4>           sums(ctx.pool(), n_strands * ggml_nelements(dst) / 8);
     ggml_cuda_pool_alloc<attn_tree_stats> stats(ctx.pool(), n_strands * ggml_nrows(dst));
 
@@ -358,13 +381,18 @@ void ggml_cuda_op_attn_tree(ggml_backend_cuda_context & ctx, ggml_tensor * dst) 
         /*.n_keys_max       =*/(int) cells->ne[0],
         /*.n_trees          =*/n_trees,
         /*.n_heads          =*/(int) Q->ne[1],
-        /*.n_workers        =*/n_workers,
+        /*.n_workers        =*/0,
         /*.group            =*/group,
         /*.lists_are_inputs =*/is_input(cells) && is_input(topology),
     };
 
-    const auto run = D == 256 ? launch<256> : D == 128 ? launch<128> : launch<64>;
-    run(args, dim3(n_strands, n_heads_kv, n_parts), dim3(n_tokens, n_heads_kv, ceil_div(group, 16)), ctx.stream());
+    auto run = D == 256 ? launch<attn_tree_worker<256>> :
+               D == 128 ? launch<attn_tree_worker<128>> :
+                          launch<attn_tree_worker<64>>;
+    if (attn_tree_group_worker::serves<attn_tree_shared<attn_tree_group_worker>>(ctx.device, D, cells->ne[0])) {
+        run = launch<attn_tree_group_worker>;
+    }
+    run(args, n_tokens, n_strands, n_sm, ctx.stream());
 }
 
 #else

@@ -5,13 +5,13 @@
 
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA) && defined(FLASH_ATTN_AVAILABLE)
 
+#    include "attn-tree-hopper.cuh"
 #    include "attn-tree-ring.cuh"
 
 namespace {
 
 constexpr int KEYS = ATTN_TREE_KEYS;
 
-constexpr int WORKERS      = 8;    // of a large batch's blocks: two to a scheduler
 constexpr int WAVES        = 3;    // of blocks in a launch, which bounds the scratch memory
 constexpr int STRAND_TILES = 256;  // more would make the F16 sums coarse
 
@@ -86,17 +86,12 @@ __device__ void add_mask(attn_tree_scores & s, const attn_args & args, const int
     }
 }
 
-#    endif  // AMPERE_MMA_AVAILABLE
+template <typename worker_t> __device__ __forceinline__ void sum_strand(const attn_args & args) {
+    extern __shared__ __align__(1024) uint4 shared_bytes[];
 
-// grid: parts of a KV head's rows, strands, KV heads of each sequence
-template <int D>
-__global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) fattn_ring_sum(const attn_args args) {
-#    ifdef AMPERE_MMA_AVAILABLE
-    extern __shared__ uint4 shared_bytes[];
+    __shared__ int64_t mask_offsets[worker_t::WORKERS_MAX * 16];  // of each row
 
-    __shared__ int64_t mask_offsets[ATTN_TREE_WORKERS_MAX * 16];  // of each row
-
-    auto & ring = *(attn_tree_ring<D> *) shared_bytes;
+    auto & ring = *(attn_tree_ring<worker_t> *) shared_bytes;
 
     const int warp    = attn_tree_warp();
     const int head_kv = blockIdx.z % (args.n_heads / args.group);
@@ -112,9 +107,11 @@ __global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) fattn_ring_sum
     if ((int) threadIdx.x < args.n_workers * 16) {
         mask_offsets[threadIdx.x] = seq % args.n_masks * args.mask_nb_seq + query_of(threadIdx.x) * args.mask_nb_query;
     }
-    ring.init((n_rows + 15) / 16, args.n_workers);
+    ring.init(worker_t::n_warps(n_rows), args.n_workers);
 
     if (warp >= args.n_workers) {
+        worker_t::become_loader();
+
         attn_tree_cache k = args.cache[0];
         attn_tree_cache v = args.cache[1];
 
@@ -136,7 +133,9 @@ __global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) fattn_ring_sum
         ggml_cuda_pdl_sync();
         ring.load(warp, args.n_workers, k, v, head_kv, n_tiles, cell_of,
                   [&](int i) { return note_of(args, args.mask + mask_offsets[0], n_queries, first_key(i)); });
-    } else if (warp * 16 < n_rows) {
+    } else if (warp < worker_t::n_warps(n_rows)) {
+        worker_t::become_worker();
+
         const int row   = warp * 16 + threadIdx.x % 16;
         const int query = query_of(row);
         const int head  = head_kv * args.group + (row0 + row) % args.group;
@@ -150,10 +149,21 @@ __global__ void __launch_bounds__(ATTN_TREE_WARPS * WARP_SIZE, 1) fattn_ring_sum
                                     add_mask(s, args, mask_offsets + threadIdx.x / WARP_SIZE * 16, note - 1);
                                 });
     }
-#    else
+}
+
+#    endif  // AMPERE_MMA_AVAILABLE
+
+// grid: parts of a KV head's rows, strands, KV heads of each sequence
+template <typename worker_t>
+__global__ void __launch_bounds__(worker_t::THREADS_MAX, 1) fattn_ring_sum(const attn_args args) {
+#    ifdef AMPERE_MMA_AVAILABLE
+    if constexpr (worker_t::HAS_CODE) {
+        sum_strand<worker_t>(args);
+        return;
+    }
+#    endif  // AMPERE_MMA_AVAILABLE
     GGML_UNUSED(args);
     NO_DEVICE_CODE;
-#    endif  // AMPERE_MMA_AVAILABLE
 }
 
 // grid: pieces of a sequence's rows, sequences
@@ -182,22 +192,25 @@ static int ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
-template <int D> void launch(const attn_args & args, dim3 grid, float * dst, int64_t dst_stride, cudaStream_t stream) {
-    constexpr size_t n_bytes = sizeof(attn_tree_ring<D>);
+template <typename worker_t>
+void launch(const attn_args & args, dim3 grid, float * dst, int64_t dst_stride, cudaStream_t stream) {
+    using ring_t = attn_tree_ring<worker_t>;
+
+    constexpr int D = worker_t::D;
 
     const int  n_rows = args.n_queries * args.n_heads;
     const dim3 merge(ceil_div(n_rows * (D / 8), 128), args.partials.n_rows / n_rows);
 
-    CUDA_SET_SHARED_MEMORY_LIMIT(fattn_ring_sum<D>, n_bytes);
-    ggml_cuda_kernel_launch(fattn_ring_sum<D>,
-                            { grid, attn_tree_ring<D>::n_threads(args.n_workers, args.cache[0].type), n_bytes, stream },
+    CUDA_SET_SHARED_MEMORY_LIMIT(fattn_ring_sum<worker_t>, sizeof(ring_t));
+    ggml_cuda_kernel_launch(fattn_ring_sum<worker_t>,
+                            { grid, ring_t::n_threads(args.n_workers, args.cache[0].type), sizeof(ring_t), stream },
                             args);
     ggml_cuda_kernel_launch(fattn_ring_merge<D>, { merge, 128, 0, stream }, args.partials, (int) grid.y, dst,
                             dst_stride);
 }
 
 // how a batch is cut up
-struct plan {
+template <typename worker_t> struct plan {
     int n_queries = 0;  // of a launch
     int n_workers = 0;
     int n_strands = 0;
@@ -205,10 +218,13 @@ struct plan {
     plan(int n_sm, int n_all_queries, int group, int n_columns, int n_tiles) {
         const int n_strands_min = ceil_div(n_tiles, STRAND_TILES);
         const int n_strands_max = std::min(n_tiles, std::max(8, n_tiles / 4));
-        const int n_warps       = ceil_div(n_all_queries * group, 16);
+        const int n_warps       = worker_t::n_warps(n_all_queries * group);
 
-        n_workers = n_warps <= 2 * ATTN_TREE_WORKERS_MAX ? ceil_div(n_warps, ceil_div(n_warps, ATTN_TREE_WORKERS_MAX)) :
-                                                           WORKERS;
+        // a large batch's blocks load the four schedulers evenly
+        constexpr int MOST = worker_t::WORKERS_MAX;
+
+        n_workers =
+            n_warps <= 2 * MOST ? worker_t::n_warps(16 * ceil_div(n_warps, ceil_div(n_warps, MOST))) : MOST / 4 * 4;
 
         // The cheapest of the even cuts, counted in the time of a tile. A block's start and end take about three.
         int64_t best = INT64_MAX;
@@ -236,9 +252,61 @@ struct plan {
         // SMs that would be idle take some of the rows
         const int n_room = std::max(1, n_sm / (n_columns * n_strands));
 
-        n_workers = std::min(n_workers, ceil_div(ceil_div(n_queries * group, 16), n_room));
+        n_workers = std::min(n_workers, worker_t::n_warps(ceil_div(n_queries * group, n_room)));
     }
 };
+
+template <typename worker_t> void attend(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
+    const ggml_tensor * Q     = dst->src[0];
+    const ggml_tensor * K     = dst->src[1];
+    const ggml_tensor * V     = dst->src[2];
+    const ggml_tensor * mask  = dst->src[3];
+    const ggml_tensor * cells = dst->src[5];
+
+    const int D         = worker_t::D;
+    const int n_keys    = cells ? cells->ne[0] : K->ne[1];
+    const int group     = Q->ne[2] / K->ne[2];
+    const int n_columns = K->ne[2] * Q->ne[3];
+
+    const plan<worker_t> cut(ggml_cuda_info().devices[ctx.device].nsm, Q->ne[1], group, n_columns,
+                             ceil_div(n_keys, KEYS));
+
+    const size_t n_partials = (size_t) cut.n_strands * cut.n_queries * Q->ne[2] * Q->ne[3];
+
+    ggml_cuda_pool_alloc<uint4>           sums(ctx.pool(), n_partials * (D / 8));
+    ggml_cuda_pool_alloc<attn_tree_stats> stats(ctx.pool(), n_partials);
+
+    for (int first = 0; first < Q->ne[1]; first += cut.n_queries) {
+        const int n_queries = std::min<int>(cut.n_queries, Q->ne[1] - first);
+
+        const attn_args args = {
+            /*.q               =*/(const char *) Q->data + first * Q->nb[1],
+            /*.q_nb_query      =*/(int64_t) Q->nb[1],
+            /*.q_nb_head       =*/(int64_t) Q->nb[2],
+            /*.q_nb_seq        =*/(int64_t) Q->nb[3],
+            /*.cache           =*/{ attn_tree_cache::of(K, 2, 1), attn_tree_cache::of(V, 2, 1) },
+            /*.cache_nb_seq    =*/{ (int64_t) K->nb[3], (int64_t) V->nb[3] },
+            /*.mask            =*/(const char *) mask->data + first * mask->nb[1],
+            /*.mask_nb_query   =*/(int64_t) mask->nb[1],
+            /*.mask_nb_seq     =*/(int64_t) mask->nb[3],
+            /*.cells           =*/cells ? (const int32_t *) cells->data : nullptr,
+            /*.cells_stride    =*/cells ? (int64_t) (cells->nb[1] / sizeof(int32_t)) : 0,
+            /*.partials        =*/{ sums.get(), stats.get(), (int) (n_queries * Q->ne[2] * Q->ne[3]) },
+            /*.scale           =*/ggml_get_op_params_f32(dst, 0) * ATTN_TREE_LOG2_E,
+            /*.n_keys          =*/n_keys,
+            /*.n_queries       =*/n_queries,
+            /*.n_heads         =*/(int) Q->ne[2],
+            /*.n_masks         =*/(int) mask->ne[3],
+            /*.group           =*/group,
+            /*.seqs_per_cache  =*/(int) (Q->ne[3] / K->ne[3]),
+            /*.n_workers       =*/cut.n_workers,
+            /*.mask_is_aligned =*/attn_tree_is_aligned(mask, sizeof(uint4)),
+        };
+
+        launch<worker_t>(args, dim3(ceil_div(n_queries * group, 16 * cut.n_workers), cut.n_strands, n_columns),
+                         (float *) ((char *) dst->data + first * dst->nb[2]), dst->nb[3] / sizeof(float), ctx.stream());
+    }
+}
 
 }  // namespace
 
@@ -280,54 +348,16 @@ bool ggml_cuda_fattn_ring_applies(int device, const ggml_tensor * dst) {
 }
 
 void ggml_cuda_fattn_ring(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
-    const ggml_tensor * Q     = dst->src[0];
-    const ggml_tensor * K     = dst->src[1];
-    const ggml_tensor * V     = dst->src[2];
-    const ggml_tensor * mask  = dst->src[3];
-    const ggml_tensor * cells = dst->src[5];
+    using group_worker = attn_tree_group_worker;
 
-    const int D         = Q->ne[0];
-    const int n_keys    = cells ? cells->ne[0] : K->ne[1];
-    const int group     = Q->ne[2] / K->ne[2];
-    const int n_columns = K->ne[2] * Q->ne[3];
+    const int D = dst->src[0]->ne[0];
 
-    const plan cut(ggml_cuda_info().devices[ctx.device].nsm, Q->ne[1], group, n_columns, ceil_div(n_keys, KEYS));
-
-    const size_t n_partials = (size_t) cut.n_strands * cut.n_queries * Q->ne[2] * Q->ne[3];
-
-    ggml_cuda_pool_alloc<uint4>           sums(ctx.pool(), n_partials * (D / 8));
-    ggml_cuda_pool_alloc<attn_tree_stats> stats(ctx.pool(), n_partials);
-
-    for (int first = 0; first < Q->ne[1]; first += cut.n_queries) {
-        const int n_queries = std::min<int>(cut.n_queries, Q->ne[1] - first);
-
-        const attn_args args = {
-            /*.q               =*/(const char *) Q->data + first * Q->nb[1],
-            /*.q_nb_query      =*/(int64_t) Q->nb[1],
-            /*.q_nb_head       =*/(int64_t) Q->nb[2],
-            /*.q_nb_seq        =*/(int64_t) Q->nb[3],
-            /*.cache           =*/{ attn_tree_cache::of(K, 2, 1), attn_tree_cache::of(V, 2, 1) },
-            /*.cache_nb_seq    =*/{ (int64_t) K->nb[3], (int64_t) V->nb[3] },
-            /*.mask            =*/(const char *) mask->data + first * mask->nb[1],
-            /*.mask_nb_query   =*/(int64_t) mask->nb[1],
-            /*.mask_nb_seq     =*/(int64_t) mask->nb[3],
-            /*.cells           =*/cells ? (const int32_t *) cells->data : nullptr,
-            /*.cells_stride    =*/cells ? (int64_t) (cells->nb[1] / sizeof(int32_t)) : 0,
-            /*.partials        =*/{ sums.get(), stats.get(), (int) (n_queries * Q->ne[2] * Q->ne[3]) },
-            /*.scale           =*/ggml_get_op_params_f32(dst, 0) * ATTN_TREE_LOG2_E,
-            /*.n_keys          =*/n_keys,
-            /*.n_queries       =*/n_queries,
-            /*.n_heads         =*/(int) Q->ne[2],
-            /*.n_masks         =*/(int) mask->ne[3],
-            /*.group           =*/group,
-            /*.seqs_per_cache  =*/(int) (Q->ne[3] / K->ne[3]),
-            /*.n_workers       =*/cut.n_workers,
-            /*.mask_is_aligned =*/attn_tree_is_aligned(mask, sizeof(uint4)),
-        };
-
-        const auto run = D == 256 ? launch<256> : launch<128>;
-        run(args, dim3(ceil_div(n_queries * group, 16 * cut.n_workers), cut.n_strands, n_columns),
-            (float *) ((char *) dst->data + first * dst->nb[2]), dst->nb[3] / sizeof(float), ctx.stream());
+    if (group_worker::serves<fattn_ring_sum<group_worker>>(ctx.device, D, dst->src[3]->ne[0])) {
+        attend<group_worker>(ctx, dst);
+    } else if (D == 256) {
+        attend<attn_tree_worker<256>>(ctx, dst);
+    } else {
+        attend<attn_tree_worker<128>>(ctx, dst);
     }
 }
 

@@ -20,15 +20,6 @@ static __device__ __forceinline__ half2 mmq_batch_subnormals(const uint32_t byte
     return *(const half2 *) &bits;
 }
 
-// Bytes 2*i and 2*i + 1 of a word, minus `zero`, times `gain`. A byte in the last place of the F16 1024 adds itself to that.
-static __device__ __forceinline__ half2 mmq_batch_scale_pair(const uint32_t bytes,
-                                                             const int      i,
-                                                             const int      zero,
-                                                             const half2    gain) {
-    const uint32_t bits = mmq_batch_permute(bytes, 0x64646464, i ? 0x4342 : 0x4140);
-    return __hfma2(*(const half2 *) &bits, gain, gain * __float2half2_rn(-1024.0f - zero));
-}
-
 // A scale and an offset in each half.
 struct mmq_batch_affine {
     half2 scales;
@@ -73,7 +64,7 @@ template <ggml_type type> struct mmq_batch_k_widener {
 
     __device__ void next(half2 (&w)[2][2], const mmq_batch_row<type> & x, const int s) {
         if (s % 2 == 0) {
-            pair = { mmq_batch_scale_pair(decoder.scales[s / 4], s / 2 % 2, 0, gain),
+            pair = { mmq_hopper_byte_pair(decoder.scales[s / 4], s / 2 % 2, 0, gain),
                      mmq_batch_subnormals(decoder.min_bytes[s / 4], s % 4 ? 0x4342 : 0x4140) * gain_min };
         }
 
@@ -116,7 +107,7 @@ template <> struct mmq_batch_widener<GGML_TYPE_Q6_K> {
         };
 
         const auto halves = mmq_batch_affine::centered(
-            mmq_batch_scale_pair(scales, s % 2, 128, __float2half2_rn(MMQ_BATCH_SCALE_GAIN)), 32);
+            mmq_hopper_byte_pair(scales, s % 2, 128, __float2half2_rn(MMQ_BATCH_SCALE_GAIN)), 32);
         halves.apply(w[0], 0, join(lo[s % 2].x, hi.x));
         halves.apply(w[1], 1, join(lo[s % 2].y, hi.y));
     }
@@ -155,7 +146,7 @@ template <> struct mmq_batch_widener<GGML_TYPE_Q3_K> {
         };
 
         const auto halves = mmq_batch_affine::centered(
-            mmq_batch_scale_pair(scales, s % 2, 32, __float2half2_rn(MMQ_BATCH_SCALE_GAIN / size)), 4 * size);
+            mmq_hopper_byte_pair(scales, s % 2, 32, __float2half2_rn(MMQ_BATCH_SCALE_GAIN / size)), 4 * size);
         halves.apply(w[0], 0, join(lo.x, hi.x));
         halves.apply(w[1], 1, join(lo.y, hi.y));
     }
@@ -178,7 +169,7 @@ template <> struct mmq_batch_widener<GGML_TYPE_IQ4_XS> {
 
     __device__ void next(half2 (&w)[2][2], const mmq_batch_row<GGML_TYPE_IQ4_XS> & x, const int s) {
         if (s % 4 < 2) {
-            pairs[s % 2] = mmq_batch_affine::centered(mmq_batch_scale_pair(decoder.scales[s % 2] ^ 0x80808080, s / 4,
+            pairs[s % 2] = mmq_batch_affine::centered(mmq_hopper_byte_pair(decoder.scales[s % 2] ^ 0x80808080, s / 4,
                                                                            128, __float2half2_rn(MMQ_BATCH_SCALE_GAIN)),
                                                       128);
         }

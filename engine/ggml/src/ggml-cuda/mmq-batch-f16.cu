@@ -8,7 +8,6 @@
 #    include "mmq-batch-share.cuh"
 
 #    include <algorithm>
-#    include <mutex>
 
 static constexpr int MMQ_BATCH_F16_NCONSUMERS = MMQ_BATCH_F16_TILE_ROWS / 16;  // warps
 static constexpr int MMQ_BATCH_F16_NWARPS     = MMQ_BATCH_F16_NCONSUMERS + 4;
@@ -66,7 +65,7 @@ static __device__ __forceinline__ void mmq_batch_dot(float (&acc)[1][ngroups][4]
     wideners[0].begin(x[0][0]);
     wideners[1].begin(x[0][1]);
 
-    const uint64_t first = mmq_hopper_descriptor(y, sizeof(*y));
+    const uint64_t first = hopper_descriptor(y, sizeof(*y));
 
     // A sub-block is widened while the MMAs of the one before it run.
     float sums[4 * ngroups];
@@ -74,17 +73,17 @@ static __device__ __forceinline__ void mmq_batch_dot(float (&acc)[1][ngroups][4]
     for (int s = 0; s < mmq_batch_unit<type>::nvalues / 32; ++s) {
         uint4 a[2];
         mmq_hopper_widen(a, wideners, x[0], s);
-        mmq_hopper_mma_begin();
+        hopper_mma_begin();
 #        pragma unroll
         for (int h = 0; h < 2; ++h) {
             const int offset = s / 4 * ngroups * sizeof(*y) + (4 * (s % 4) + 2 * h) * sizeof(y->pairs[0]);
-            mmq_hopper_mma(sums, a[h], first + offset / 16, s + h > 0);
+            hopper_mma(sums, a[h], first + offset / 16, s + h > 0);
         }
-        mmq_hopper_mma_commit();
-        mmq_hopper_mma_wait<1>();
+        hopper_mma_commit();
+        hopper_mma_wait<1>();
     }
-    mmq_hopper_mma_wait<0>();
-    mmq_hopper_pin(sums);
+    hopper_mma_wait<0>();
+    hopper_pin(sums);
 
 #        pragma unroll
     for (int n = 0; n < ngroups; ++n) {
@@ -107,20 +106,20 @@ static __device__ __forceinline__ void mmq_batch_f16_produce(const mmq_batch_f16
     // Turn i fetches unit i of x, and what is left of unit i - lag.
     constexpr int lag = shared_t::nx - shared_t::ny;
 
-    mmq_batch_position            next = { span.tile0, span.k0 };
-    mmq_batch_position            last = next;
-    mmq_hopper_ring<shared_t::nx> ring;
+    mmq_batch_position        next = { span.tile0, span.k0 };
+    mmq_batch_position        last = next;
+    hopper_ring<shared_t::nx> ring;
 
     const auto load_y = [&](const int i, const int k) {
         if (mmq_batch_thread() == MMQ_BATCH_F16_NCONSUMERS * WARP_SIZE) {
             uint64_t & full = shared.full[i % shared.nx];
 
-            mmq_hopper_barrier_expect(full, sizeof(shared.y[0]));
+            hopper_barrier_expect(full, sizeof(shared.y[0]));
 #        pragma unroll
             for (int run = 0; run < unit::nruns; ++run) {
-                mmq_hopper_copy(shared.y[i % shared.ny][run],
-                                share.template run<typename shared_t::y_t>(k * unit::nruns + run),
-                                sizeof(shared.y[0][0]), full);
+                hopper_copy(shared.y[i % shared.ny][run],
+                            share.template run<typename shared_t::y_t>(k * unit::nruns + run), sizeof(shared.y[0][0]),
+                            full);
             }
         }
     };
@@ -139,10 +138,10 @@ static __device__ __forceinline__ void mmq_batch_f16_produce(const mmq_batch_f16
                 load_y(j, k);
             }
             share.load_factors(shared.factors);
-            mmq_hopper_barrier_arrive(shared.has_factors);
+            hopper_barrier_arrive(shared.has_factors);
         }
         if (i >= shared.nx && i - lag < span.nunits) {
-            mmq_hopper_barrier_wait(shared.empty[ring.index], ring.parity ^ 1);
+            hopper_barrier_wait(shared.empty[ring.index], ring.parity ^ 1);
             load_y(i - lag, lag ? last.k : next.k);
         }
         if (i == span.nunits) {
@@ -160,9 +159,9 @@ static __device__ __forceinline__ void mmq_batch_f16_produce(const mmq_batch_f16
                 const mmq_batch_position p     = is_owed ? last : next;
                 const int                stage = is_owed ? ring.before() : ring.index;
 
-                mmq_batch_load_x<MMQ_BATCH_F16_TILE_ROWS>(mmq_hopper_address(shared.x[stage]), share.tile(p.tile), p.k,
+                mmq_batch_load_x<MMQ_BATCH_F16_TILE_ROWS>(hopper_address(shared.x[stage]), share.tile(p.tile), p.k,
                                                           unit::of(share.mat, p.k));
-                mmq_hopper_barrier_arrive_after_copies(shared.full[stage]);
+                hopper_barrier_arrive_after_copies(shared.full[stage]);
             }
             __syncwarp();
         }
@@ -181,8 +180,8 @@ static __device__ __forceinline__ void mmq_batch_f16_consume(const mmq_batch_f16
 
     const mmq_batch_span & span = share.span;
 
-    mmq_hopper_ring<mmq_batch_f16_shared<type, ngroups>::nx> ring;
-    mmq_hopper_ring<mmq_batch_f16_shared<type, ngroups>::ny> ring_y;
+    hopper_ring<mmq_batch_f16_shared<type, ngroups>::nx> ring;
+    hopper_ring<mmq_batch_f16_shared<type, ngroups>::ny> ring_y;
 #        pragma unroll 1
     for (int tile = span.tile0, k = span.k0, nleft = span.nunits; nleft > 0; ++tile, k = 0) {
         const int nunits = min(span.nk - k, nleft);
@@ -194,13 +193,13 @@ static __device__ __forceinline__ void mmq_batch_f16_consume(const mmq_batch_f16
 
             const mmq_batch_row<type> rows[1][2] = { { { x, shared.grid, unit::of(share.mat, k), 0 },
                                                        { x, shared.grid, unit::of(share.mat, k), 1 } } };
-            mmq_hopper_barrier_wait(shared.full[ring.index], ring.parity);
+            hopper_barrier_wait(shared.full[ring.index], ring.parity);
             mmq_batch_dot(acc, rows, shared.y[ring_y.index][0]);
-            mmq_hopper_barrier_arrive_after_loads(shared.empty[ring.index]);
+            hopper_barrier_arrive_after_loads(shared.empty[ring.index]);
             ring.advance();
             ring_y.advance();
         }
-        mmq_hopper_barrier_wait(shared.has_factors, 0);
+        hopper_barrier_wait(shared.has_factors, 0);
         share.store(acc, shared.factors, tile, nunits == span.nk);
         nleft -= nunits;
     }
@@ -213,7 +212,7 @@ static __device__ __forceinline__ void mmq_batch_f16_prefetch(const mmq_batch_pr
     const int first    = (mmq_batch_thread() % MMQ_BATCH_NTHREADS * gridDim.y + blockIdx.y) * size;
 
     if (blockIdx.x == 0 && first < product.nbytes_later) {
-        mmq_hopper_prefetch_l2(product.later + first, min(size, product.nbytes_later - first));
+        hopper_prefetch_l2(product.later + first, min(size, product.nbytes_later - first));
     }
 }
 
@@ -244,7 +243,7 @@ static constexpr __host__ __device__ int mmq_batch_f16_mean_nregisters(const int
 
 #        define MMQ_BATCH_F16_KERNEL __maxnreg__(mmq_batch_f16_mean_nregisters(ngroups))
 #    else
-#        define MMQ_BATCH_F16_KERNEL __launch_bounds__(WARP_SIZE)  // by which the host knows that the kernel is empty
+#        define MMQ_BATCH_F16_KERNEL __launch_bounds__(WARP_SIZE)  // see hopper_has_code
 #    endif                                                         // MMQ_BATCH_F16_AVAILABLE
 
 template <int ngroups>
@@ -259,12 +258,12 @@ MMQ_BATCH_F16_KERNEL static __global__ void mul_mat_q_batch_f16(const mmq_batch_
     auto & header = *(mmq_batch_f16_header *) mmq_batch_smem;
 
     if (const int i = mmq_batch_thread(); i < MMQ_BATCH_F16_MAX_STAGES) {
-        mmq_hopper_barrier_init(header.full[i], MMQ_BATCH_NTHREADS + 1);
-        mmq_hopper_barrier_init(header.empty[i], MMQ_BATCH_F16_NCONSUMERS * WARP_SIZE);
+        hopper_barrier_init(header.full[i], MMQ_BATCH_NTHREADS + 1);
+        hopper_barrier_init(header.empty[i], MMQ_BATCH_F16_NCONSUMERS * WARP_SIZE);
         if (i == 0) {
-            mmq_hopper_barrier_init(header.has_factors, MMQ_BATCH_NTHREADS);
+            hopper_barrier_init(header.has_factors, MMQ_BATCH_NTHREADS);
         }
-        mmq_hopper_barrier_publish();
+        hopper_barrier_publish();
     }
     if (share.mat.type == GGML_TYPE_IQ4_XS && mmq_batch_thread() < mmq_batch_grid<GGML_TYPE_IQ4_XS>::size) {
         header.grid[threadIdx.x] = mmq_batch_grid<GGML_TYPE_IQ4_XS>::entry(threadIdx.x);
@@ -295,19 +294,9 @@ MMQ_BATCH_F16_KERNEL static __global__ void mul_mat_q_batch_f16(const mmq_batch_
 }
 
 int mmq_batch_f16_max_blocks(const int device) {
-    static std::once_flag once[GGML_CUDA_MAX_DEVICES];
-    static bool           has_code[GGML_CUDA_MAX_DEVICES];
-
-    const auto & info = ggml_cuda_info().devices[device];
-    if (info.cc != GGML_CUDA_CC_HOPPER) {
-        return 0;
-    }
-    std::call_once(once[device], [device] {
-        cudaFuncAttributes attributes;
-        CUDA_CHECK(cudaFuncGetAttributes(&attributes, mul_mat_q_batch_f16<1>));
-        has_code[device] = attributes.maxThreadsPerBlock > WARP_SIZE;
-    });
-    return has_code[device] ? std::max(info.nsm, MMQ_BATCH_MAX_MATRICES) : 0;
+    return hopper_has_code<mul_mat_q_batch_f16<1>>(device) ?
+               std::max(ggml_cuda_info().devices[device].nsm, MMQ_BATCH_MAX_MATRICES) :
+               0;
 }
 
 void mmq_batch_mul_f16(const mmq_batch_product & product, cudaStream_t stream) {

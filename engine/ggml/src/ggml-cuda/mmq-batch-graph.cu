@@ -100,6 +100,7 @@ class mmq_batch_runner {
   public:
     mmq_batch_runner(ggml_backend_cuda_context & ctx, const std::vector<mmq_batch_step> & steps) : ctx(ctx) {
         size_t nvalues     = 0;
+        size_t nvalues_q8  = 0;
         size_t nvalues_f16 = 0;
         size_t nvalues_f32 = 0;
         size_t npartials   = 0;
@@ -109,6 +110,7 @@ class mmq_batch_runner {
             const size_t      size = size_t(y.nvalues) * y.ncols_padded();
 
             nvalues     = std::max(nvalues, size);
+            nvalues_q8  = std::max(nvalues_q8, takes_f16(step, ctx.device) ? 0 : size);
             nvalues_f16 = std::max(nvalues_f16, takes_f16(step, ctx.device) ? size : 0);
             nvalues_f32 = std::max(nvalues_f32, has_float_weights(step) ? size : 0);
             npartials   = std::max(npartials, mmq_batch_partials_size(y, ctx.device));
@@ -118,7 +120,9 @@ class mmq_batch_runner {
         // The pool frees in reverse order, so this is the order of the members.
         partials.alloc(ctx.pool(), npartials);
         squares.alloc(ctx.pool(), nvalues / QK_K);
-        y_q8.alloc(ctx.pool(), nvalues / (mmq_batch_y_q8::nvalues * MMQ_BATCH_GROUP_COLS));
+        if (nvalues_q8 > 0) {
+            y_q8.alloc(ctx.pool(), nvalues_q8 / (mmq_batch_y_q8::nvalues * MMQ_BATCH_GROUP_COLS));
+        }
         if (nvalues_f16 > 0) {
             y_f16.alloc(ctx.pool(), nvalues_f16 / (mmq_batch_y_f16::nvalues * MMQ_BATCH_GROUP_COLS));
         }

@@ -83,7 +83,7 @@ template <int tile_rows, int warp_tiles, int ngroups_> struct mmq_batch_share {
             nrows      = tile_rows;
         }
 
-        const int row   = 16 * warp_tiles * threadIdx.y + threadIdx.x / 4 * 2;
+        const int row   = mmq_batch_lane_row<warp_tiles>(0);
         const int col   = 2 * (threadIdx.x % 4);
         const int ncols = y.ncols - col0() - col;
 

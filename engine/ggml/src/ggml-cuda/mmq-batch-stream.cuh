@@ -62,8 +62,8 @@ static __device__ __forceinline__ int mmq_batch_thread() {
 }
 
 // The first of the lane's rows in a tile; with acc[m], the next row is its second.
-static __device__ __forceinline__ int mmq_batch_lane_row(const int m) {
-    return 16 * (MMQ_BATCH_WARP_TILES * threadIdx.y + m) + threadIdx.x / 4 * 2;
+template <int warp_tiles = MMQ_BATCH_WARP_TILES> static __device__ __forceinline__ int mmq_batch_lane_row(const int m) {
+    return 16 * (warp_tiles * threadIdx.y + m) + threadIdx.x / 4 * 2;
 }
 
 // The factors of the RMS norm for ncols columns from col0. ncols is a multiple of 8.

@@ -4,20 +4,17 @@
 // scale is the block's F16 times an integer, which is exact wherever F16 has fewer bits than that.
 
 #include "mmq-batch-decode.cuh"
-#include "mmq-hopper-ptx.cuh"
+#include "hopper-ptx.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// The 4 bytes of a word, each divided by `divisor`. A byte in the last place of the F16 1024 adds itself to that.
-template <bool is_signed, int divisor = 1>
-static __device__ __forceinline__ void mmq_hopper_bytes_to_f16(half2 (&values)[2], const uint32_t word) {
-    const uint32_t bytes = is_signed ? word ^ 0x80808080 : word;
-    const half2    bias  = __float2half2_rn(-(is_signed ? 1024.0f + 128 : 1024.0f) / divisor);
-#    pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        const uint32_t bits = mmq_batch_permute(bytes, 0x64646464, i ? 0x4342 : 0x4140);
-        values[i]           = __hfma2(*(const half2 *) &bits, __float2half2_rn(1.0f / divisor), bias);
-    }
+// Bytes 2*i and 2*i + 1 of a word, minus `zero`, times `gain`. A byte in the last place of the F16 1024 adds itself to that.
+static __device__ __forceinline__ half2 mmq_hopper_byte_pair(const uint32_t bytes,
+                                                             const int      i,
+                                                             const int      zero,
+                                                             const half2    gain) {
+    const uint32_t bits = mmq_batch_permute(bytes, 0x64646464, i ? 0x4342 : 0x4140);
+    return __hfma2(*(const half2 *) &bits, gain, gain * __float2half2_rn(-1024.0f - zero));
 }
 
 // One row of a unit, a sub-block at a time and in order.
@@ -73,10 +70,13 @@ template <ggml_type type> struct mmq_hopper_widener {
             }
 
             constexpr bool has_offset = has_mins || form == MMQ_BATCH_FORM_TWO_TERMS;
-            mmq_hopper_bytes_to_f16<!has_offset, gain>(w[h], h ? block.q.y : block.q.x);
+
+            const uint32_t bytes = (h ? block.q.y : block.q.x) ^ (has_offset ? 0 : 0x80808080);
 #    pragma unroll
             for (int i = 0; i < 2; ++i) {
-                w[h][i] = has_offset ? __hfma2(w[h][i], scale, offset) : __hmul2(w[h][i], scale);
+                const half2 codes = mmq_hopper_byte_pair(bytes, i, has_offset ? 0 : 128, __float2half2_rn(1.0f / gain));
+
+                w[h][i] = has_offset ? __hfma2(codes, scale, offset) : __hmul2(codes, scale);
             }
         }
     }
@@ -95,7 +95,7 @@ static __device__ __forceinline__ void mmq_hopper_widen(uint4 (&a)[2],
     for (int h = 0; h < 2; ++h) {
         const half2 operand[4] = { w[0][h][0], w[1][h][0], w[0][h][1], w[1][h][1] };
         memcpy(&a[h], operand, sizeof(operand));
-        mmq_hopper_pin(a[h]);
+        hopper_pin(a[h]);
     }
 }
 

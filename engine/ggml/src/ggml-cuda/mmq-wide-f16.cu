@@ -5,7 +5,7 @@
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
 #    include "mmq-batch-stream.cuh"
-#    include "mmq-hopper-ptx.cuh"
+#    include "hopper-ptx.cuh"
 #    include "mmq-wide-f16-schedule.cuh"
 #    include "mmq-hopper-widen.cuh"
 
@@ -61,14 +61,14 @@ template <ggml_type type> struct mmq_wide_pipeline {
     static constexpr int stages_per_unit = mmq_wide_shared<type>::stages_per_unit;
     static constexpr int nparts          = QK_K / unit::nvalues;  // the type's units in one of the schedule's
 
-    mmq_wide_shared<type> &                          shared;
-    mmq_hopper_ring<mmq_wide_shared<type>::nbuffers> x = {};
-    mmq_hopper_ring<MMQ_WIDE_NSTAGES>                y = {};
+    mmq_wide_shared<type> &                      shared;
+    hopper_ring<mmq_wide_shared<type>::nbuffers> x = {};
+    hopper_ring<MMQ_WIDE_NSTAGES>                y = {};
 
     // Tells all blocks of the cluster that the warp is done with the stage before this one.
     __device__ void release_last(const bool condition) const {
-        mmq_hopper_barrier_arrive(shared.y_empty[y.before()], threadIdx.x % MMQ_WIDE_CLUSTER_SIZE,
-                                  condition && threadIdx.x < MMQ_WIDE_CLUSTER_SIZE);
+        hopper_barrier_arrive(shared.y_empty[y.before()], threadIdx.x % MMQ_WIDE_CLUSTER_SIZE,
+                              condition && threadIdx.x < MMQ_WIDE_CLUSTER_SIZE);
     }
 };
 
@@ -117,17 +117,17 @@ static __device__ __forceinline__ void mmq_wide_produce(const mmq_wide_f16_args 
 
 #        pragma unroll 1
         for (int k = part.k0 * pipe.nparts; k < part.k1 * pipe.nparts; ++k) {
-            mmq_hopper_barrier_wait(shared.x_empty[pipe.x.index], pipe.x.parity ^ 1);
-            mmq_batch_load_x(mmq_hopper_address(shared.x[pipe.x.index]), tile, k, mmq_batch_unit<type>::of(mat, k));
+            hopper_barrier_wait(shared.x_empty[pipe.x.index], pipe.x.parity ^ 1);
+            mmq_batch_load_x(hopper_address(shared.x[pipe.x.index]), tile, k, mmq_batch_unit<type>::of(mat, k));
 
 #        pragma unroll 1
             for (int p = 0; p < pipe.stages_per_unit; ++p, ++stage) {
                 if (mmq_batch_thread() == 0) {
-                    mmq_hopper_barrier_wait(shared.y_empty[pipe.y.index], pipe.y.parity ^ 1);
-                    mmq_hopper_barrier_expect(shared.y_full[pipe.y.index], sizeof(mmq_wide_y_stage));
-                    mmq_hopper_copy_to_cluster<MMQ_WIDE_CLUSTER_SIZE>((char *) &shared.y[pipe.y.index] + offset,
-                                                                      (const char *) stage + offset, nbytes_share,
-                                                                      shared.y_full[pipe.y.index]);
+                    hopper_barrier_wait(shared.y_empty[pipe.y.index], pipe.y.parity ^ 1);
+                    hopper_barrier_expect(shared.y_full[pipe.y.index], sizeof(mmq_wide_y_stage));
+                    hopper_copy_to_cluster<MMQ_WIDE_CLUSTER_SIZE>((char *) &shared.y[pipe.y.index] + offset,
+                                                                  (const char *) stage + offset, nbytes_share,
+                                                                  shared.y_full[pipe.y.index]);
                 }
                 __syncwarp();
                 pipe.y.advance();
@@ -135,7 +135,7 @@ static __device__ __forceinline__ void mmq_wide_produce(const mmq_wide_f16_args 
                 // By now the weights have had the time of a stage to arrive, and are not yet needed.
                 if (p == 1) {
                     cp_async_wait_all();
-                    mmq_hopper_barrier_arrive(shared.x_full[pipe.x.index]);
+                    hopper_barrier_arrive(shared.x_full[pipe.x.index]);
                 }
             }
             pipe.x.advance();
@@ -153,11 +153,11 @@ static __device__ __forceinline__ void mmq_wide_multiply(float (&sums)[MMQ_WIDE_
     auto &    shared = pipe.shared;
     const int k0     = part.k0 * pipe.nparts;
 
-    mmq_hopper_pin(sums);
+    hopper_pin(sums);
 #        pragma unroll 1
     for (int k = k0; k < part.k1 * pipe.nparts; ++k) {
         const char * tile = shared.x[pipe.x.index] + 8 * warp * mmq_batch_unit<type>::stride_pair;
-        mmq_hopper_barrier_wait(shared.x_full[pipe.x.index], pipe.x.parity);
+        hopper_barrier_wait(shared.x_full[pipe.x.index], pipe.x.parity);
 
         mmq_batch_row<type>      rows[2];
         mmq_hopper_widener<type> wideners[2];
@@ -174,22 +174,22 @@ static __device__ __forceinline__ void mmq_wide_multiply(float (&sums)[MMQ_WIDE_
             mmq_hopper_widen(a[0], wideners, rows, 2 * p);
             mmq_hopper_widen(a[1], wideners, rows, 2 * p + 1);
 
-            mmq_hopper_barrier_wait(shared.y_full[pipe.y.index], pipe.y.parity);
-            mmq_hopper_mma_begin();
+            hopper_barrier_wait(shared.y_full[pipe.y.index], pipe.y.parity);
+            hopper_mma_begin();
 #        pragma unroll
             for (int i = 0; i < 4; ++i) {
-                mmq_hopper_mma(sums, a[i / 2][i % 2], mmq_hopper_descriptor(&shared.y[pipe.y.index]) + 2 * i);
+                hopper_mma(sums, a[i / 2][i % 2], hopper_descriptor(&shared.y[pipe.y.index]) + 2 * i);
             }
-            mmq_hopper_mma_commit();
-            mmq_hopper_mma_wait<1>();
+            hopper_mma_commit();
+            hopper_mma_wait<1>();
             pipe.release_last(p > 0 || k > k0);
             pipe.y.advance();
         }
-        mmq_hopper_barrier_arrive(shared.x_empty[pipe.x.index]);
+        hopper_barrier_arrive(shared.x_empty[pipe.x.index]);
         pipe.x.advance();
     }
-    mmq_hopper_mma_wait<0>();
-    mmq_hopper_pin(sums);
+    hopper_mma_wait<0>();
+    hopper_pin(sums);
     pipe.release_last(true);
 }
 
@@ -311,13 +311,13 @@ template <ggml_type type> MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_
     static_assert(sizeof(shared) <= 227 * 1024 && 4 * mmq_batch_grid<type>::size <= sizeof(shared.grid), "all fits");
 
     if (mmq_batch_thread() < MMQ_WIDE_NSTAGES) {
-        mmq_hopper_barrier_init(shared.y_full[threadIdx.x], 1);
-        mmq_hopper_barrier_init(shared.y_empty[threadIdx.x], MMQ_WIDE_CLUSTER_SIZE * MMQ_WIDE_NWARPS);
+        hopper_barrier_init(shared.y_full[threadIdx.x], 1);
+        hopper_barrier_init(shared.y_empty[threadIdx.x], MMQ_WIDE_CLUSTER_SIZE * MMQ_WIDE_NWARPS);
         if (threadIdx.x < shared.nbuffers) {
-            mmq_hopper_barrier_init(shared.x_full[threadIdx.x], MMQ_WIDE_NPRODUCERS * WARP_SIZE);
-            mmq_hopper_barrier_init(shared.x_empty[threadIdx.x], MMQ_WIDE_NWARPS * WARP_SIZE);
+            hopper_barrier_init(shared.x_full[threadIdx.x], MMQ_WIDE_NPRODUCERS * WARP_SIZE);
+            hopper_barrier_init(shared.x_empty[threadIdx.x], MMQ_WIDE_NWARPS * WARP_SIZE);
         }
-        mmq_hopper_barrier_publish();
+        hopper_barrier_publish();
     }
     if constexpr (mmq_batch_grid<type>::size > 0) {
         for (int i = mmq_batch_thread(); i < mmq_batch_grid<type>::size; i += MMQ_WIDE_NTHREADS) {
@@ -325,7 +325,7 @@ template <ggml_type type> MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_
         }
     }
     __syncthreads();
-    mmq_hopper_cluster_sync();
+    hopper_cluster_sync();
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
@@ -341,7 +341,7 @@ template <ggml_type type> MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_
 
     // A block must outlast the arrivals at its barriers.
     __syncwarp();
-    mmq_hopper_cluster_sync();
+    hopper_cluster_sync();
 #    else
     GGML_UNUSED(args);
     NO_DEVICE_CODE;
