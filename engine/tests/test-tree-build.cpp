@@ -1,6 +1,8 @@
-// The parts of the tree engine that need no model: the builder, the mixture, the lookup and the automatic budget.
+// The parts of the tree engine that need no model: the builder, the mixture, the lookup, the automatic budget and
+// the spare checkpoints.
 
 #include "spec-tree/build.h"
+#include "spec-tree/checkpoint-spares.h"
 #include "spec-tree/policy.h"
 #include "spec-tree/source.h"
 #include "testing.h"
@@ -10,6 +12,10 @@
 #include <numeric>
 #include <random>
 #include <set>
+
+#ifdef __linux__
+#    include <sys/resource.h>
+#endif
 
 using path = std::vector<llama_token>;
 
@@ -481,6 +487,60 @@ static void test_sizes(testing & t) {
     });
 }
 
+static void test_spares(testing & t) {
+    const auto fill = [](common_checkpoint_spares & spares, size_t n_tgt, size_t n_spec) {
+        auto checkpoint = spares.take();
+
+        checkpoint->data_tgt.insert(checkpoint->data_tgt.end(), n_tgt, 7);
+        checkpoint->data_spec.insert(checkpoint->data_spec.end(), n_spec, 7);
+        spares.replace(*checkpoint);
+        return checkpoint;
+    };
+
+    t.test("a checkpoint keeps what it holds, and little more room", [&](testing & t) {
+        std::mt19937             rng(5);
+        common_checkpoint_spares spares;
+
+        for (int i = 0; i < 100; ++i) {
+            const size_t n_tgt  = rng() % 50000;
+            const size_t n_spec = rng() % 2 * (rng() % 50000);
+            const auto   made   = fill(spares, n_tgt, n_spec);
+
+            t.assert_true(made->data_tgt == common_state_data(n_tgt, 7));
+            t.assert_true(made->data_spec == std::vector<uint8_t>(n_spec, 7));
+            t.assert_true(made->data_tgt.capacity() + made->data_spec.capacity() <= made->size() * 9 / 8);
+        }
+    });
+
+#ifdef __linux__
+    t.test("only the first checkpoint waits for its pages", [&](testing & t) {
+        const auto n_faults = [] {
+            rusage usage;
+            getrusage(RUSAGE_THREAD, &usage);
+            return usage.ru_minflt;
+        };
+
+        common_checkpoint_spares spares;
+
+        long n_first = 0;
+        for (int i = 0; i < 4; ++i) {
+            const auto checkpoint = spares.take();
+            const long before     = n_faults();
+
+            checkpoint->data_tgt.assign(40 << 20, 7);  // more than malloc keeps of what was freed
+            checkpoint->data_spec.assign(40 << 20, 7);
+
+            if (i == 0) {
+                n_first = n_faults() - before;
+            } else {
+                t.assert_true(n_faults() - before <= n_first / 4);
+            }
+            spares.replace(*checkpoint);
+        }
+    });
+#endif
+}
+
 int main() {
     testing t;
 
@@ -489,6 +549,7 @@ int main() {
     t.test("lookup", test_lookup);
     t.test("auto", test_auto);
     t.test("sizes", test_sizes);
+    t.test("spares", test_spares);
 
     return t.summary();
 }

@@ -150,8 +150,8 @@ void common_tree_panel::copy(llama_seq_id from, llama_seq_id to) {
     load(to, common_tree_view(save(from)));
 }
 
-common_tree_bytes common_tree_panel::save(llama_seq_id seq_id) {
-    common_tree_bytes out;
+common_tree_bytes common_tree_panel::save(llama_seq_id seq_id, common_tree_bytes out) {
+    out.clear();
 
     for (member & m : members) {
         if (!m.source->cache()) {

@@ -41,7 +41,7 @@ class common_tree_panel {
     void copy(llama_seq_id from, llama_seq_id to);
 
     // Empty if no source has a cache. Otherwise a tag, then two fields per source: its name and its state.
-    common_tree_bytes save(llama_seq_id seq_id);
+    common_tree_bytes save(llama_seq_id seq_id, common_tree_bytes out = {});  // only out's room is used
 
     // whether save() has written this
     static bool is_state(std::string_view state);
