@@ -94,8 +94,7 @@ template <typename worker_t> struct attn_tree_ring {
     }
 
     // Item 2i is the keys of the strand's i-th tile, and item 2i + 1 its values. The loaders take the items in turn.
-    // cell_of(i, key) is negative for padding, and is called before the previous kernel ends. It and note_of(i) are also
-    // called past the last tile.
+    // cell_of(i, key) is negative for padding. It is also called past the last tile, and before the previous kernel ends.
     template <typename cell_of_t, typename note_of_t>
     __device__ __forceinline__ void load(int                     warp,
                                          int                     n_workers,
@@ -126,11 +125,11 @@ template <typename worker_t> struct attn_tree_ring {
         ggml_cuda_pdl_sync();
         ggml_cuda_pdl_lc();
 
-        for (int next_note = note_of(item / 2); item < 2u * n_tiles; item += step) {
+        for (; item < 2u * n_tiles; item += step) {
             const attn_tree_cache cache = item % 2 ? v : k;
 
             const int slot = item % SLOTS;
-            const int note = next_note;
+            const int note = note_of(item / 2);
 
             if (item >= SLOTS) {
                 emptied[slot].wait(item / SLOTS - 1);
@@ -147,7 +146,6 @@ template <typename worker_t> struct attn_tree_ring {
             cell = max(next, 0);
             next = cell_of((item + 2 * step) / 2, lane);
             prefetch(item + step);
-            next_note = note_of((item + step) / 2);  // may read memory, while the fetch is under way
 
 #    pragma unroll 1
             for (int key = first; key < end && note != ATTN_TREE_HIDDEN; key += PIECE) {

@@ -90,6 +90,7 @@ template <typename worker_t> __device__ __forceinline__ void sum_strand(const at
     extern __shared__ __align__(1024) uint4 shared_bytes[];
 
     __shared__ int64_t mask_offsets[worker_t::WORKERS_MAX * 16];  // of each row
+    __shared__ int     notes[STRAND_TILES];
 
     auto & ring = *(attn_tree_ring<worker_t> *) shared_bytes;
 
@@ -104,8 +105,26 @@ template <typename worker_t> __device__ __forceinline__ void sum_strand(const at
         return (row0 + min(row, n_rows - 1)) / args.group;
     };
 
+    const auto mask_offset = [&](int row) {
+        return seq % args.n_masks * args.mask_nb_seq + query_of(row) * args.mask_nb_query;
+    };
+    const auto first_key = [&](int i) {
+        return (int) (i * gridDim.y + blockIdx.y) * KEYS;
+    };
+
     if ((int) threadIdx.x < args.n_workers * 16) {
-        mask_offsets[threadIdx.x] = seq % args.n_masks * args.mask_nb_seq + query_of(threadIdx.x) * args.mask_nb_query;
+        mask_offsets[threadIdx.x] = mask_offset(threadIdx.x);
+    }
+
+    // All warps look at the mask first. A loader that did so for each tile would wait for memory half its time.
+    ggml_cuda_pdl_sync();
+    for (int i = warp; i < n_tiles; i += blockDim.x / WARP_SIZE) {
+        const int note =
+            note_of(args, args.mask + mask_offset(0), query_of(n_rows - 1) - query_of(0) + 1, first_key(i));
+
+        if (threadIdx.x % WARP_SIZE == 0) {
+            notes[i] = note;
+        }
     }
     ring.init(worker_t::n_warps(n_rows), args.n_workers);
 
@@ -118,21 +137,13 @@ template <typename worker_t> __device__ __forceinline__ void sum_strand(const at
         k.data += seq / args.seqs_per_cache * args.cache_nb_seq[0];
         v.data += seq / args.seqs_per_cache * args.cache_nb_seq[1];
 
-        const int n_queries = query_of(n_rows - 1) - query_of(0) + 1;
-
-        const auto first_key = [&](int i) {
-            return (int) (i * gridDim.y + blockIdx.y) * KEYS;
-        };
-
         // a key past the end is masked: any cell will do
         const auto cell_of = [&](int i, int key) {
             key = min(first_key(i) + key, args.n_keys - 1);
             return args.cells ? args.cells[seq * args.cells_stride + key] : key;
         };
 
-        ggml_cuda_pdl_sync();
-        ring.load(warp, args.n_workers, k, v, head_kv, n_tiles, cell_of,
-                  [&](int i) { return note_of(args, args.mask + mask_offsets[0], n_queries, first_key(i)); });
+        ring.load(warp, args.n_workers, k, v, head_kv, n_tiles, cell_of, [&](int i) { return notes[i]; });
     } else if (warp < worker_t::n_warps(n_rows)) {
         worker_t::become_worker();
 
