@@ -41,9 +41,12 @@ echo "$(find engine -name '*.cu' | wc -l) files compile for sm_75, sm_86, sm_89 
 
 # Short of registers, ptxas makes each warpgroup MMA wait for the one before it, and says so only in a note.
 if (( ${release%.*} >= 12 )); then
-    printf '%s\n' mmq-batch-f16.cu mmq-wide-f16.cu | xargs -I FILE -P 2 $(command -v ccache) "$nvcc" "${flags[@]}" \
+    # the files that the build compiles for that target
+    globs=$(sed -n 's/.*GLOB HOPPER_SOURCES \(.*\))/\1/p' "$ggml/src/ggml-cuda/hopper.cmake" | tr -d '"')
+    files=$(cd "$ggml/src/ggml-cuda" && ls ${globs:?})
+    echo "$files" | xargs -I FILE -P 2 $(command -v ccache) "$nvcc" "${flags[@]}" \
         -gencode arch=compute_90a,code=sm_90a -Xptxas -v -c "$ggml/src/ggml-cuda/FILE" -o "$out/hopper-FILE.o" \
         2>"$out/hopper.log" || { cat "$out/hopper.log"; exit 1; }
     ! grep 'Performance Loss' "$out/hopper.log" || exit 1
-    echo "the warpgroup MMAs compile for sm_90a"
+    echo "the warpgroup MMAs compile for sm_90a:" $files
 fi
