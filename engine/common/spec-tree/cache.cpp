@@ -13,10 +13,7 @@ uint8_t * common_tree_add_field(common_tree_bytes & out, size_t size) {
     const uint64_t header = size;
     const size_t   total  = out.size() + sizeof(header) + size;
 
-    if (total > out.capacity()) {
-        out.reserve(total + total / 16);  // a small field after a large one must not move it
-        common_prefer_huge_pages(out.data(), out.capacity());
-    }
+    common_reserve_state(out, total);
     out.resize(total);
 
     uint8_t * field = out.data() + out.size() - size;

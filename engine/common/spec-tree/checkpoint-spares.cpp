@@ -5,9 +5,7 @@
 static constexpr size_t N_SPARES = 2;
 
 template <typename bytes> static void make_room(bytes & data, size_t size) {
-    data.reserve(size + size / 16);  // a window's size varies a little
-    common_prefer_huge_pages(data.data(), data.capacity());
-
+    common_reserve_state(data, size);
     data.assign(size, 1);  // zeros could become a calloc, which touches nothing
     data.clear();
 }

@@ -22,3 +22,11 @@ inline void common_prefer_huge_pages([[maybe_unused]] void * data, [[maybe_unuse
     }
 #endif
 }
+
+// Makes room for a state in a vector of bytes, and for a little more: a small field after it, or a slightly longer window.
+template <typename bytes> void common_reserve_state(bytes & data, size_t size) {
+    if (size > data.capacity()) {
+        data.reserve(size + size / 16);
+        common_prefer_huge_pages(data.data(), data.capacity());
+    }
+}
