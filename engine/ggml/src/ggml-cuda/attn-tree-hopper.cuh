@@ -69,11 +69,9 @@ struct attn_tree_group_worker {
         return hopper_descriptor<8 * sizeof(*rows)>(rows) + rows->piece_at(0, step / 4, step % 4 * 2) / 16;
     }
 
-    static __device__ void become_loader() {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(512 - 3 * REGISTERS));
-    }
+    static __device__ void become_loader() { hopper_registers_down_to<512 - 3 * REGISTERS>(); }
 
-    static __device__ void become_worker() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(REGISTERS)); }
+    static __device__ void become_worker() { hopper_registers_up_to<REGISTERS>(); }
 
     static __device__ void publish() { hopper_fence_shared(); }
 

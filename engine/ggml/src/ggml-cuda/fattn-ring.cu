@@ -116,7 +116,7 @@ template <typename worker_t> __device__ __forceinline__ void sum_strand(const at
         mask_offsets[threadIdx.x] = mask_offset(threadIdx.x);
     }
 
-    // All warps look at the mask first. A loader that did so for each tile would wait for memory half its time.
+    // All warps look at the mask first. A loader that did so for each tile would wait for memory each time.
     ggml_cuda_pdl_sync();
     for (int i = warp; i < n_tiles; i += blockDim.x / WARP_SIZE) {
         const int note =

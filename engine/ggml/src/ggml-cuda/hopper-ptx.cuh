@@ -130,6 +130,15 @@ static __device__ __forceinline__ void hopper_copy_to_cluster(void *       dst,
                  : "memory");
 }
 
+// A warpgroup gives its block all but n registers of each thread, or waits until it has n.
+template <int n> static __device__ __forceinline__ void hopper_registers_down_to() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(n));
+}
+
+template <int n> static __device__ __forceinline__ void hopper_registers_up_to() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(n));
+}
+
 static __device__ __forceinline__ void hopper_cluster_sync() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" : : : "memory");
 }

@@ -272,16 +272,14 @@ MMQ_BATCH_F16_KERNEL static __global__ void mul_mat_q_batch_f16(const mmq_batch_
 
     // The shuffle shows the compiler that a warp does not diverge here.
     if (__shfl_sync(0xFFFFFFFF, threadIdx.y, 0) < MMQ_BATCH_F16_NCONSUMERS) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(nregisters));
+        hopper_registers_up_to<nregisters>();
 
         ggml_cuda_pdl_sync();
         ggml_cuda_pdl_lc();
         mmq_batch_f16_with_type<ngroups>(share.mat.type, header,
                                          [&](auto & shared) { mmq_batch_f16_consume(share, shared); });
     } else {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;"
-                     :
-                     : "n"(5 * mmq_batch_f16_mean_nregisters(ngroups) - 4 * nregisters));
+        hopper_registers_down_to<5 * mmq_batch_f16_mean_nregisters(ngroups) - 4 * nregisters>();
 
         mmq_batch_f16_with_type<ngroups>(share.mat.type, header,
                                          [&](auto & shared) { mmq_batch_f16_produce(share, shared); });

@@ -332,10 +332,10 @@ template <ggml_type type> MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_
     // The shuffle shows the compiler that a warp does not diverge here.
     const int warp = __shfl_sync(0xFFFFFFFF, int(threadIdx.y) - MMQ_WIDE_NPRODUCERS, 0);
     if (warp >= 0) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+        hopper_registers_up_to<224>();
         mmq_wide_consume<type>(args, warp, { shared });
     } else {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        hopper_registers_down_to<56>();
         mmq_wide_produce<type>(args, { shared });
     }
 
