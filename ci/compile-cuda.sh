@@ -34,18 +34,19 @@ fi
 
 # Each file is compiled at its place in the work tree, beside the headers that it includes.
 # The slowest starts first, and the others run beside it.
-(cd engine && find . -name mmq-batch.cu && find . -name '*.cu' ! -name mmq-batch.cu) | while read -r file; do
-    printf '%s\0' "work/llama.cpp/${file#./}" -o "$out/$(basename "$file").o"
+(cd engine && find . -name int8.cu && find . -name '*.cu' ! -name int8.cu) | while read -r file; do
+    printf '%s\0' "work/llama.cpp/${file#./}" -o "$out/${file//\//_}.o"
 done | xargs -0 -n 3 -P "$(getconf _NPROCESSORS_ONLN)" $(command -v ccache) "$nvcc" "${flags[@]}" "${targets[@]}" -c
 echo "$(find engine -name '*.cu' | wc -l) files compile for sm_75, sm_86, sm_89 and sm_$newest"
 
 # Short of registers, ptxas makes each warpgroup MMA wait for the one before it, and says so only in a note.
 if (( ${release%.*} >= 12 )); then
     # the files that the build compiles for that target
-    globs=$(sed -n 's/.*GLOB HOPPER_SOURCES \(.*\))/\1/p' "$ggml/src/ggml-cuda/hopper.cmake" | tr -d '"')
+    globs=$(sed -n 's/.*GLOB HOPPER_SOURCES \(.*\))/\1/p' "$ggml/src/ggml-cuda/tree/hopper/hopper.cmake" | tr -d '"')
     files=$(cd "$ggml/src/ggml-cuda" && ls ${globs:?})
-    echo "$files" | xargs -I FILE -P 2 $(command -v ccache) "$nvcc" "${flags[@]}" \
-        -gencode arch=compute_90a,code=sm_90a -Xptxas -v -c "$ggml/src/ggml-cuda/FILE" -o "$out/hopper-FILE.o" \
+    for file in $files; do
+        printf '%s\0' "$ggml/src/ggml-cuda/$file" -o "$out/hopper-${file//\//_}.o"
+    done | xargs -0 -n 3 -P 2 $(command -v ccache) "$nvcc" "${flags[@]}" -gencode arch=compute_90a,code=sm_90a -Xptxas -v -c \
         2>"$out/hopper.log" || { cat "$out/hopper.log"; exit 1; }
     ! grep 'Performance Loss' "$out/hopper.log" || exit 1
     echo "the warpgroup MMAs compile for sm_90a:" $files

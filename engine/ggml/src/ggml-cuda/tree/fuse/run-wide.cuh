@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ggml-cuda/common.cuh"
+
+// Matrix multiplication of quantized weights, dense or experts, with the more than 256 columns of a prompt.
+// NVIDIA Ampere and newer; elsewhere the predicates are false.
+
+// Whether ggml_cuda_mul_mat_q_wide supports this MUL_MAT or MUL_MAT_ID node and is the fastest kernel for it.
+bool ggml_cuda_should_use_mmq_wide(const ggml_tensor * dst, int cc);
+
+void ggml_cuda_mul_mat_q_wide(ggml_backend_cuda_context & ctx, ggml_tensor * dst);
+
+// Computes such products of one input, and the element-wise operations that make it, if they start at node i.
+// Returns the number of further nodes that it computed; 0 means that it did nothing.
+int ggml_cuda_mmq_wide_try_fuse(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int i);
