@@ -1,5 +1,5 @@
-#include "llama-memory-tree.h"
-#include "llama-tree-record.h"
+#include "tree/memory.h"
+#include "tree/record.h"
 #include "models.h"
 
 // a tensor whose leading dimensions hold n values per token, as [n, n_tokens]; copies only if those have gaps

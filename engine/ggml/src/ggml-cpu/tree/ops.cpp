@@ -1,6 +1,6 @@
 // The reference for the ops of ggml-tree.h, where the shapes are documented.
 
-#include "tree-ops.h"
+#include "ops.h"
 
 #include "ggml-cpu-impl.h"
 #include "ggml-impl.h"

@@ -5,7 +5,7 @@
 #include "ggml-cpu.h"
 #include "ggml-impl.h"
 #include "ggml-tree.h"
-#include "tree-ops.h"
+#include "ops.h"
 #include "vec.h"
 
 #include <algorithm>

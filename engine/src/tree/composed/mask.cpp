@@ -1,4 +1,4 @@
-#include "llama-tree-mask.h"
+#include "mask.h"
 
 #include "ggml-tree.h"
 #include "llama-batch.h"

@@ -3,7 +3,7 @@
 #include "ggml-tree.h"
 #include "llama-arch.h"
 #include "llama-memory.h"
-#include "llama-tree-composed.h"
+#include "tree/composed/delta-net.h"
 
 #include <string>
 #include <vector>

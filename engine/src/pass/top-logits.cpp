@@ -1,13 +1,13 @@
-#include "llama-top-logits.h"
+#include "top-logits.h"
 
 #include "ggml-shards.h"
 #include "ggml-tree.h"
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-graph.h"
-#include "llama-memory-tree.h"
+#include "tree/memory.h"
 #include "llama-model.h"
-#include "llama-tree-record.h"
+#include "tree/record.h"
 
 #include <algorithm>
 #include <cmath>

@@ -4,9 +4,9 @@
 
 #include "llama-context.h"
 #include "llama-impl.h"
-#include "llama-memory-tree.h"
+#include "memory.h"
 #include "llama-model.h"
-#include "llama-tree-record.h"
+#include "record.h"
 
 static const char * keep_reason(std::string reason) {
     static thread_local std::string kept;

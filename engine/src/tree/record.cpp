@@ -1,4 +1,4 @@
-#include "llama-tree-record.h"
+#include "record.h"
 
 #include "ggml-shards.h"
 #include "llama-context.h"

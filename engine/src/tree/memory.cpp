@@ -1,11 +1,11 @@
-#include "llama-memory-tree.h"
+#include "memory.h"
 
 #include "llama-context.h"
 #include "llama-impl.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-model.h"
-#include "llama-tree-record.h"
+#include "record.h"
 #include "llama-tree.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "llama-graph-cache.h"
+#include "graph-cache.h"
 
 #include "llama-batch.h"
 #include "llama-context.h"

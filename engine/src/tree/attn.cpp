@@ -1,9 +1,9 @@
-#include "llama-tree-attn.h"
+#include "attn.h"
 
 #include "ggml-cpp.h"
 #include "ggml-tree.h"
 #include "llama-batch.h"
-#include "llama-memory-tree.h"
+#include "memory.h"
 #include "llama-model.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "llama-same-bits.h"
+#include "same-bits.h"
 
 #include "ggml-cpp.h"
 #include "ggml-tree.h"
@@ -6,10 +6,10 @@
 #include "llama-context.h"
 #include "llama-impl.h"
 #include "llama-memory-hybrid.h"
-#include "llama-memory-tree.h"
+#include "memory.h"
 #include "llama-model.h"
-#include "llama-tree-attn.h"
-#include "llama-tree-record.h"
+#include "attn.h"
+#include "record.h"
 
 #include <algorithm>
 #include <bitset>

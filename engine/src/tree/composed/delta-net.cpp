@@ -1,4 +1,4 @@
-#include "llama-tree-composed.h"
+#include "delta-net.h"
 
 #include "llama-batch.h"
 #include "llama-context.h"

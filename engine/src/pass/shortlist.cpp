@@ -1,6 +1,6 @@
 // The few candidates on which a sampler chain gives what it would on a whole row.
 
-#include "llama-shortlist.h"
+#include "shortlist.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ggml-cpp.h"
-#include "llama-graph.h"
+#include "../llama-graph.h"
 
 #include <list>
 #include <vector>
