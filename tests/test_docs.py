@@ -105,9 +105,9 @@ def test_python_blocks(page, folder):
 
 
 def test_the_manuals_source_compiles(tmp_path):
-    (tmp_path / "source-echo.cpp").write_text(blocks(ROOT / "docs" / "contributing.md", "cpp")[0], "utf-8")
-    folders = [ROOT / "work/llama.cpp" / name for name in ("common/spec-tree", "common", "include", "ggml/include")]
-    run(["c++", "-std=c++17", "-fsyntax-only", *(f"-I{folder}" for folder in folders), "source-echo.cpp"], tmp_path)
+    (tmp_path / "echo.cpp").write_text(blocks(ROOT / "docs" / "contributing.md", "cpp")[0], "utf-8")
+    folders = [ROOT / "work/llama.cpp" / name for name in ("common/spec/sources", "common", "include", "ggml/include")]
+    run(["c++", "-std=c++17", "-fsyntax-only", *(f"-I{folder}" for folder in folders), "echo.cpp"], tmp_path)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
 // The parts of the tree engine that need no model: the builder, the mixture, the lookup, the automatic budget and
 // the spare checkpoints.
 
-#include "spec-tree/build.h"
-#include "spec-tree/checkpoint-spares.h"
-#include "spec-tree/policy.h"
-#include "spec-tree/source.h"
+#include "spec/grow/build.h"
+#include "states/spares.h"
+#include "spec/grow/policy.h"
+#include "spec/sources/source.h"
 #include "testing.h"
 
 #include <algorithm>

@@ -6,8 +6,8 @@
 
 #include "llama-tree.h"
 #include "log.h"
-#include "spec-tree-setup.h"
-#include "spec-tree.h"
+#include "spec/setup/plan.h"
+#include "spec/engine.h"
 #include "speculative.h"
 #include "testing.h"
 

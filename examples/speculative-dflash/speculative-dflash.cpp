@@ -4,8 +4,8 @@
 #include "common.h"
 #include "log.h"
 #include "sampling.h"
-#include "spec-tree-setup.h"
-#include "spec-tree.h"
+#include "spec/setup/plan.h"
+#include "spec/engine.h"
 #include "speculative.h"
 
 #include <algorithm>

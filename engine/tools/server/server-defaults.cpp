@@ -3,7 +3,7 @@
 #include "../../src/llama-ext.h"
 #include "llama-tree.h"
 #include "server-common.h"
-#include "spec-tree-setup.h"
+#include "spec/setup/plan.h"
 
 #include <algorithm>
 #include <stdexcept>

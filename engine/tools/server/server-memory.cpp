@@ -1,7 +1,7 @@
 #include "server-memory.h"
 
-#include "spec-tree/devices.h"
-#include "spec-tree/pass.h"
+#include "spec/setup/devices.h"
+#include "spec/pass.h"
 
 #include "llama-tree.h"
 

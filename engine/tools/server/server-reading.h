@@ -3,7 +3,7 @@
 // Where the reading of a prompt pauses: for checkpoints, and for the slots that generate.
 
 #include "server-slot-sched.h"
-#include "spec-tree/checkpoint-spares.h"
+#include "states/spares.h"
 
 // A recurrent state resumes only from a checkpoint. These go where the next prompt of a chat is likely to leave this one:
 //

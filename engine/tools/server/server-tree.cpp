@@ -5,8 +5,8 @@
 #include "sampling.h"
 #include "server-slot-sched.h"
 #include "server-task.h"
-#include "spec-tree-setup.h"
-#include "spec-tree.h"
+#include "spec/setup/plan.h"
+#include "spec/engine.h"
 #include "speculative.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "draft-finder.h"
+#include "finder.h"
 
 #include "ggml-cpp.h"
 #include "gguf.h"

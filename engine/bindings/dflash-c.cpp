@@ -2,9 +2,9 @@
 
 #include "llama-cpp.h"
 #include "llama-tree.h"
-#include "spec-tree-setup.h"
-#include "spec-tree.h"
-#include "spec-tree/devices.h"
+#include "spec/setup/plan.h"
+#include "spec/engine.h"
+#include "spec/setup/devices.h"
 #include "speculative.h"
 
 #include <algorithm>

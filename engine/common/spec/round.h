@@ -6,7 +6,7 @@
 //
 // Errors are exceptions, and are the target's or the caller's, never a source's. After one, no tree is pending.
 
-#include "grower.h"
+#include "spec/grow/grower.h"
 
 struct common_tree_stats {
     int64_t rounds   = 0;  // summed over the sequences, like the other counts

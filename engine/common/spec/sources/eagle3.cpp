@@ -2,7 +2,7 @@
 //
 // Upstream's driver puts that pair at the position of the features, and this at the token's. RoPE sees no difference.
 
-#include "draft.h"
+#include "spec/setup/draft.h"
 #include "stepwise.h"
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #include "cache.h"
 
-#include "huge-pages.h"
+#include "states/huge-pages.h"
 #include "llama-tree.h"
 
 #include <algorithm>

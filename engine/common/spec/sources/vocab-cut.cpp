@@ -1,6 +1,6 @@
 #include "vocab-cut.h"
 
-#include "params.h"
+#include "spec/params.h"
 
 static constexpr float N_RECENT   = 256.0f;  // about as many tokens are remembered
 static constexpr float N_EVIDENCE = 64.0f;

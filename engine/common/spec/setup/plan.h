@@ -3,7 +3,7 @@
 // From the command line to the mode of speculation, for the programs that can run trees.
 
 #include "common.h"
-#include "spec-tree/draft.h"
+#include "draft.h"
 
 // "auto" or 0 to 255; throws std::invalid_argument
 int32_t common_tree_parse_budget(const std::string & text);

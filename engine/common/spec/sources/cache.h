@@ -2,7 +2,7 @@
 
 // A draft's context, whose cache holds a window of each sequence. The positions are the target's, and may have gaps.
 
-#include "pass.h"
+#include "spec/pass.h"
 #include "source.h"
 #include "vocab-cut.h"
 

@@ -2,8 +2,8 @@
 
 #include "../src/llama-ext.h"
 #include "llama-tree.h"
-#include "spec-tree-setup.h"
-#include "stepwise.h"
+#include "plan.h"
+#include "spec/sources/stepwise.h"
 
 #include <numeric>
 #include <stdexcept>

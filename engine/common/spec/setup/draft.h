@@ -2,7 +2,7 @@
 
 // A draft model of any kind: what it is, whether it suits the target, and the context that it needs.
 
-#include "source.h"
+#include "spec/sources/source.h"
 
 // throws, with advice, unless the draft's path is a GGUF file
 void common_tree_check_file(const std::string & path);

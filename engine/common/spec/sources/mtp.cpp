@@ -1,6 +1,6 @@
 // The multi-token prediction head: one more block, fed the next token and the target's last hidden state.
 
-#include "draft.h"
+#include "spec/setup/draft.h"
 #include "stepwise.h"
 
 #include <stdexcept>

@@ -3,9 +3,9 @@
 // Asks the sources that pay, grows each sequence's tree from their guesses, and learns from what came of it.
 
 #include "mixture.h"
-#include "panel.h"
+#include "spec/sources/panel.h"
 #include "policy.h"
-#include "walk.h"
+#include "spec/walk.h"
 
 class common_tree_grower {
   public:

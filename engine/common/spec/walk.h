@@ -2,8 +2,8 @@
 
 // One sequence's way through a round.
 
-#include "lattice.h"
-#include "noise.h"
+#include "spec/grow/lattice.h"
+#include "spec/grow/noise.h"
 
 #include <optional>
 

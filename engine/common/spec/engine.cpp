@@ -1,4 +1,4 @@
-#include "spec-tree.h"
+#include "engine.h"
 
 static constexpr int32_t SYNTH_BUDGET = 23;
 

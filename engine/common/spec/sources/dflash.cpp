@@ -1,7 +1,7 @@
 // DFlash and DFlash2: one pass guesses a whole block, from the target's features of the text so far.
 
 #include "cache.h"
-#include "draft.h"
+#include "spec/setup/draft.h"
 
 #include <algorithm>
 #include <cmath>

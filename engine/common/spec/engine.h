@@ -3,8 +3,8 @@
 // Tree speculation: the engine behind the server, the example and the C interface.
 // It is a common_tree_round over the sources that the settings ask for, with synthetic acceptance around it if they do.
 
-#include "spec-tree/round.h"
-#include "spec-tree/synth.h"
+#include "round.h"
+#include "synth.h"
 
 class common_tree_engine : public common_tree_round {
   public:

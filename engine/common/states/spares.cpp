@@ -1,4 +1,4 @@
-#include "checkpoint-spares.h"
+#include "spares.h"
 
 #include "huge-pages.h"
 

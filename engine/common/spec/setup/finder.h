@@ -2,7 +2,7 @@
 
 // Tells drafts from models, and pairs them, by the files' headers. Reads each header once.
 
-#include "spec-tree/draft.h"
+#include "draft.h"
 
 #include <filesystem>
 #include <map>

@@ -4,7 +4,7 @@
 #include "gguf.h"
 #include "llama-tree.h"
 #include "speculative.h"
-#include "stepwise.h"
+#include "spec/sources/stepwise.h"
 
 #include <algorithm>
 #include <filesystem>

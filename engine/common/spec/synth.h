@@ -3,7 +3,7 @@
 // Synthetic acceptance, for timing rounds on weights that guess nothing: a source that makes another look sure of its
 // best chain, and a sampler that follows that chain at set rates. The text is not valid.
 
-#include "source.h"
+#include "spec/sources/source.h"
 #include "walk.h"
 
 #include <random>

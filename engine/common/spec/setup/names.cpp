@@ -1,4 +1,4 @@
-#include "model-names.h"
+#include "names.h"
 
 #include "download.h"
 #include "log.h"

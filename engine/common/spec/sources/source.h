@@ -3,7 +3,7 @@
 // A source guesses how a text goes on. It is advice: it may throw, forget or miss tokens, and only the speed changes.
 
 #include "common.h"
-#include "lattice.h"
+#include "spec/grow/lattice.h"
 
 #include <memory>
 

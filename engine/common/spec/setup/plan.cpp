@@ -1,4 +1,4 @@
-#include "spec-tree-setup.h"
+#include "plan.h"
 
 #include "llama-tree.h"
 #include "log.h"
