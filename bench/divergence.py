@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--no-tree", action="store_true")
     args = parser.parse_args()
 
-    with closing(Llama(args.model, n_ctx=1024, n_gpu_layers=-1, flash_attn=True, verbose=False)) as llama:
+    with closing(Llama(args.model, n_ctx=1024, n_gpu_layers=-1, verbose=False)) as llama:
         text = llama.tokenize(Path(statistics.__file__).read_bytes()[:20000])[-(N_PROMPT + args.n_tokens) :]
         plain = list(in_batches(llama, text, 1))
         others = {"batches": list(in_batches(llama, text, N_NODES))}

@@ -121,9 +121,7 @@ def setups(args: argparse.Namespace, stack: ExitStack) -> Iterator[tuple[str, Co
     for file in [args.draft, None] if args.draft else [None]:
         name = "Python, draft and lookup" if file else "Python, lookup alone"
         drafter = LlamaTreeDecoding(file)
-        llama = Llama(
-            args.target, draft_model=drafter, n_ctx=CONTEXT, n_gpu_layers=-1, flash_attn=True, verbose=False, **threads
-        )
+        llama = Llama(args.target, draft_model=drafter, n_ctx=CONTEXT, n_gpu_layers=-1, verbose=False, **threads)
         yield name, through_python(stack.enter_context(closing(llama)))
 
 

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import ctypes
 import re
 import statistics
 import subprocess
 import time
 from typing import Any
 
-from llama_cpp import Llama, llama_cpp
+from llama_cpp import Llama
 from llama_cpp.dflash import LlamaDFlashDecoding
 from llama_cpp.dflash.programs import program_path
 
@@ -55,29 +54,18 @@ def main() -> None:
     parser.add_argument("-n", "--n-predict", type=int, default=1024, help="long, as neither side is warmed up")
     parser.add_argument("-t", "--threads", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=2, help="completions from Python, with the model loaded once")
-    parser.add_argument("--composed", action="store_true", help="also time the ops that other backends compose")
     args = parser.parse_args()
 
     program = {name: program_ms(args, sampler) for name, sampler in SAMPLERS.items()}
     draft = LlamaDFlashDecoding(args.draft, args.budget, synth_len=args.synth_len)
     threads = {"n_threads": args.threads, "n_threads_batch": args.threads}
-    llama = Llama(
-        args.target, draft_model=draft, n_ctx=N_CTX, n_gpu_layers=-1, flash_attn=True, verbose=False, **threads
-    )
+    llama = Llama(args.target, draft_model=draft, n_ctx=N_CTX, n_gpu_layers=-1, verbose=False, **threads)
     with contextlib.closing(llama):
         for name, sampler in SAMPLERS.items():
             runs = [python_ms(llama, draft, args.n_predict, sampler) for _ in range(args.repeats)]
             mean = statistics.fmean(runs)
             print(f"{name}: program {program[name]:.2f}, Python {mean:.2f} ms a round: {mean / program[name]:.3f}x")
             print(f"  Python's runs: {', '.join(f'{run:.2f}' for run in runs)}; the last: {draft.last_stats}")
-        if args.composed:
-            reserve = llama_cpp._lib.llama_tree_reserve_composed
-            reserve.argtypes, reserve.restype = (ctypes.c_void_p, ctypes.c_uint32), ctypes.c_bool
-            if not reserve(llama.ctx, args.budget + 1):
-                raise SystemExit("there is no memory for the composed trees")
-            llama.reset()
-            runs = [python_ms(llama, draft, args.n_predict, SAMPLERS["temperature 0"]) for _ in range(args.repeats)]
-            print(f"composed ops, temperature 0: Python {statistics.fmean(runs):.2f} ms a round")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import re
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -81,3 +82,11 @@ def refusal(*arguments):
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=False)
     assert result.returncode == 1, result.stderr
     return result.stdout + result.stderr
+
+
+def plan(*arguments):
+    """What `llama-dflash plan` prints, its warnings first."""
+    command = [sys.executable, "-c", "import sys, llama_cpp.dflash.cli as cli; sys.exit(cli.main())", "plan"]
+    result = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=120, check=False)
+    assert result.returncode == 0, result.stderr
+    return "".join(re.findall(r"^[\d.]+ [WE] (.*\n)", result.stderr, re.MULTILINE)) + result.stdout

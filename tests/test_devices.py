@@ -1,15 +1,20 @@
 """The demo pair spread over two RPC servers on loopback, and over those and the CPU."""
 
+import itertools
 import re
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import demo_models
 import pytest
+from llamas import generate
 from mixtures import MIXTURES
 from rpc import rpc_server, without_tree_ops
 from servers import EXACT, serve
 
+from llama_cpp import llama_state_seq_get_size
+from llama_cpp.dflash import LlamaTreeDecoding
 from llama_cpp.dflash.programs import program_path
 
 REQUESTS = [{"n_predict": 48}, {"n_predict": 48, "temperature": 0.6, "seed": 3}]
@@ -124,3 +129,39 @@ def test_a_context_that_does_not_fit_gets_advice(remotes):
 def test_the_server_listens_on_loopback_by_default():
     usage = subprocess.run([program_path("ggml-rpc-server"), "--help"], capture_output=True, text=True, check=False)
     assert re.search(r"--host.*default: 127\.0\.0\.1", usage.stdout + usage.stderr)
+
+
+@pytest.mark.parametrize("slots", [["-np", "1"], ["-np", "3"], ["-np", "3", "-kvu"]], ids=" ".join)
+def test_without_our_ops_auto_mixes_chains_and_trees(slots):
+    prompts = demo_models.prompts()[20:23]
+
+    def replies(client):
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(lambda text: client.complete(text, n_predict=48), prompts))
+
+    target = demo_models.target_with_mtp_f32()
+    with serve(draft=None, target=target) as client:
+        want = [reply["tokens"] for reply in replies(client)]
+    with rpc_server() as (_, endpoint), without_tree_ops(endpoint) as stock:
+        flags = ["--rpc", stock, "-fit", "off", "-ngl", "99", *slots, "--spec-type", "draft-mtp", "-lv", "4"]
+        with serve(*flags, draft=None, target=target) as client:
+            got, log = replies(client), client.log.read_text(errors="replace")
+    assert [reply["tokens"] for reply in got] == want
+    assert re.search(r"n_rs_seq += 3", log) and "a device lacks the ops for trees" in log
+    assert all(reply["timings"]["draft_n_accepted"] > 0 for reply in got)
+
+
+def test_python_without_our_ops_goes_back_into_a_round(load):
+    plain = generate(load(), demo_models.prompts()[22], 40)
+    with rpc_server() as (_, endpoint), without_tree_ops(endpoint) as stock:
+        drafter = LlamaTreeDecoding(budget=0)
+        llama = load(drafter, demo_models.target_with_mtp_f32(), rpc_servers=stock, n_gpu_layers=-1)
+        text = llama.tokenize(demo_models.prompts()[22].encode())
+        for _ in itertools.islice(llama.generate(text, temp=0.0), 8):
+            assert llama_state_seq_get_size(llama.ctx, 0) > 0, "no tree is pending: the batch was an ordinary one"
+        for n_kept in range(8, 14):
+            assert generate(llama, text, 14) == plain[:14]
+            llama.n_tokens = len(text) + n_kept  # back to the open round's root, or further
+            assert generate(llama, text + plain[: n_kept + 1], 6) == plain[n_kept + 1 : n_kept + 7]
+        assert drafter.stats.accepted > 0
+        llama.close()

@@ -1,11 +1,15 @@
 """Speculation changes the number of target passes, and nothing else."""
 
+from contextlib import closing
 from functools import cache
 
 import demo_models
 import llamas
 import pytest
 from llamas import dflash, generate, prompt
+
+from llama_cpp import Llama, llama_cpp
+from llama_cpp.dflash import LlamaTreeDecoding
 
 SAMPLING = {
     "greedy": {},
@@ -70,3 +74,52 @@ def test_the_tree_commits_more_than_the_chain(load, temperature):
                 print(f"temperature {temperature}, {name}, {len(stats)} {kind} outputs: {means[name, looping]:.2f}")
     assert means["chain", False] >= 2
     assert means["tree", False] >= 1.15 * means["chain", False]
+
+
+def test_no_argument_but_the_draft_gives_plains_text():
+    def replies(drafter):
+        options = {"n_ctx": 768, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
+        with closing(Llama(str(demo_models.target_with_mtp()), draft_model=drafter, **options)) as llama:
+            return [
+                llama(prompt(index), max_tokens=48, temperature=temperature)["choices"][0]["text"]
+                for index in range(20)
+                for temperature in (0.0, 0.8)
+            ]
+
+    drafter = LlamaTreeDecoding()
+    assert replies(drafter) == replies(None)
+    assert drafter.inexact is None and drafter.sources == ("mtp", "lookup") and drafter.stats.accepted > 0
+
+
+def test_flash_attention_off_warns_once(load):
+    with pytest.warns(UserWarning, match="flash_attn=False") as caught:
+        llama = load(drafter := dflash(), flash_attn=False)
+        generate(llama, prompt(), 8)
+        generate(llama, prompt(1), 8)
+    assert len(caught) == 1 and drafter.inexact == "flash attention is off"
+
+
+@pytest.mark.parametrize(("seed", "repeats"), [(None, False), (5, True)])
+def test_where_the_bits_can_differ_only_a_seed_stops_the_measuring(load, seed, repeats):
+    llama = load(dflash("auto"), flash_attn=False)
+    calls, verifier = [], llama._session.verifier
+    begin, verifier.begin = verifier.begin, lambda *arguments: (calls.append(arguments[0]), begin(*arguments))
+    llama(prompt(), max_tokens=4, seed=seed)
+    llama(prompt(), max_tokens=4)
+    assert calls == [repeats, False]
+
+
+def test_a_random_seed_samples_with_noise_that_the_tree_knows(load):
+    llama = load(dflash())
+    names = []
+    for seed in (-1, 3):
+        llama.set_seed(seed)
+        generate(llama, prompt(), 1, temp=0.8, stopping_criteria=lambda *_: names.append(last_sampler(llama)))
+    assert names[0] != names[1] == b"dist"
+
+
+def last_sampler(llama):
+    chain = llama._sampler.sampler
+    return llama_cpp.llama_sampler_name(
+        llama_cpp.llama_sampler_chain_get(chain, llama_cpp.llama_sampler_chain_n(chain) - 1)
+    )

@@ -72,7 +72,7 @@ def test_embeddings_and_generation_mix(make_draft, pooling_type):
 
 def test_a_draft_is_sized_for_one_sequence_with_embeddings():
     llama = stored.load(stored.draft(), embedding=True)
-    assert llama_cpp.llama_n_seq_max(llama._session.verifier.draft_context) == 1
+    assert llama_cpp.llama_n_seq_max(llama.ctx) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """llama-server finds models and drafts by name: on the hub, as checkpoints, and in a router's folders."""
 
 import contextlib
+import os
 
 import demo_models
 import httpx
@@ -100,6 +101,37 @@ def test_a_missing_converter_is_named(monkeypatch, tmp_path):
     assert "llama-dflash, is not on the PATH" in refusal("-m", demo_models.TARGET, "-md", tmp_path)
 
 
+def test_a_warning_after_the_converters_path_is_not_the_path(monkeypatch, tmp_path):
+    converter = tmp_path / "llama-dflash"
+    converter.write_text(f"#!/bin/sh\necho '{demo_models.DRAFT}'\necho 'ResourceWarning: unclosed file' >&2\n")
+    converter.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    with start(tmp_path, "-m", demo_models.TARGET, "-md", tmp_path) as client:
+        check_drafts(client)
+
+
+def test_a_head_in_a_file_of_its_own_is_fetched(tmp_path, hub):
+    head = {"mtp-Demo-Q8_0.gguf": demo_models.MTP}
+    hub.repositories["lab/Apart-GGUF"] = {"Demo-Q8_0.gguf": demo_models.TARGET} | head
+    hub.repositories["lab/Whole-GGUF"] = {"Demo-Q8_0.gguf": demo_models.target_with_mtp()} | head
+    for names, fetches in [
+        (["lab/Whole-GGUF"], False),
+        (["lab/Apart-GGUF"], True),
+        (["lab/Apart-GGUF", "--offline"], False),
+    ]:
+        hub.requests.clear()
+        with start(tmp_path, "-hf", *names) as client:
+            assert client.sources() == ["mtp", "lookup"]
+            assert client.complete(prompt(), **{"speculative.tree_budget": 7})["timings"]["draft_n_accepted"] >= 12
+        assert any("mtp-" in path for _, path in hub.requests) == fetches
+
+
+def test_a_file_without_its_head_says_where_to_get_one(tmp_path):
+    with start(tmp_path, "-hf", "lab/Demo-GGUF") as client:
+        assert client.sources() == ["lookup"]
+        assert "has no MTP head" in client.log.read_text() and "-MTP-GGUF" in client.log.read_text()
+
+
 def routed(client):
     """Each model's file and its draft's."""
 
@@ -131,6 +163,27 @@ def test_the_router_pairs_by_header(tmp_path):
     with start(tmp_path, "--models-dir", tmp_path / "models") as client:
         assert routed(client) == expected | {"flat": ("flat.gguf", "flat-draft.gguf")}
         check_drafts(client, model="X3")
+
+
+def test_the_router_passes_over_broken_files_and_adapters(tmp_path):
+    adapter = GGUFFile("qwen35", {}, {})
+    adapter["general.type"], adapter["adapter.type"] = "adapter", "lora"
+    whole = demo_models.DRAFT.read_bytes()
+    others = {"half": whole[: len(whole) // 2], "head": whole[:1000], "empty": b""}
+    others["lora"] = adapter.save(tmp_path / "lora.gguf").read_bytes()
+    files = {}
+    for kind, content in others.items():
+        for name in ("a.gguf", "z.gguf", "dflash-m.gguf"):
+            folder = tmp_path / "models" / f"{kind}-{name[0]}"
+            folder.mkdir(parents=True)
+            (folder / "m.gguf").symlink_to(demo_models.TARGET)
+            (folder / name).write_bytes(content)
+            files[folder.name] = folder / name
+
+    with start(tmp_path, "--models-dir", tmp_path / "models") as client:
+        assert routed(client) == dict.fromkeys(files, ("m.gguf", None))
+        assert client.complete(prompt(), model="half-a")["tokens"]
+        assert [file for file in files.values() if f"'{file}' is not used" not in client.log.read_text()] == []
 
 
 def test_the_router_lists_no_cached_draft(tmp_path):

@@ -77,6 +77,14 @@ def test_a_malformed_prediction_is_refused(server, load, prediction):
         load().create_chat_completion(MESSAGES, prediction=prediction)
 
 
+def test_a_huge_prediction_is_refused(server, load):
+    prediction = {"type": "content", "content": "x = 1\n" * 3_400_000}
+    response = ask_server(server, prediction=prediction)
+    assert response.status_code == 400 and "the limit is 1048576" in response.text
+    with pytest.raises(ValueError, match="the limit is 1048576"):
+        load().create_chat_completion(MESSAGES, prediction=prediction)
+
+
 def test_the_counts_cover_all_choices(server):
     fields = {"temperature": 0, "max_tokens": 24, "speculative.tree_budget": 31}
     prediction = {"type": "content", "content": text(ask_server(server, **fields).json())}

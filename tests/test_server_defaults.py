@@ -1,12 +1,15 @@
 """What llama-server speculates with when no flag says."""
 
 import functools
+import re
 
 import demo_models
 import pytest
 import servers
 from llamas import random_model
 from mixtures import REPETITIVE
+from rpc import rpc_server
+from servers import plan
 
 serve = functools.partial(servers.serve, draft=None, defaults=True)
 
@@ -39,11 +42,15 @@ def test_a_budget_alone_still_means_lookup():
         assert client.sources() == ["lookup"]
 
 
-def test_a_head_that_does_not_fit_is_left_out(plain):
-    all_memory = ["--fit-target", 1 << 24]
-    with serve(*all_memory, target=demo_models.target_with_mtp_f32()) as client:
-        assert "the MTP head does not fit in memory" in client.log.read_text(errors="replace")
-        assert (client.sources(), client.complete(REPETITIVE)["tokens"]) == (["lookup"], plain)
+def test_the_plan_is_what_the_server_does():
+    target = demo_models.target_with_mtp_f32()
+    with rpc_server() as (_, endpoint):
+        flags = ["--rpc", endpoint, "-ngl", "5", "-c", "2048"]
+        with serve(*flags, target=target) as client:
+            lines = re.findall(r"(?:plan|speculation|for more): .*", client.log.read_text(errors="replace"))
+            assert client.sources() == ["mtp", "lookup"], "the head stays with a part of the model on the CPU"
+        assert "on the CPU" in lines[0]
+        assert plan("-m", target, "-t", "1", *flags).splitlines() == lines
 
 
 def test_a_model_that_cannot_run_trees_starts_as_before():

@@ -65,3 +65,18 @@ def test_answer_with_an_image_equals_plain(projector, name):
     assert got[0]["timings"]["draft_n_accepted"] > 0
     first_logprobs = [answer["completion_probabilities"][0]["logprob"] for answer in got]
     assert abs(first_logprobs[1] - first_logprobs[3]) > 1e-3, "the picture must matter"
+
+
+@pytest.mark.parametrize("name", ["dflash", "eagle3", "small attention + lookup"])
+def test_a_chain_without_rope_sections_goes_on_after_an_image(projector, name, tmp_path):
+    draft = GGUFFile.load(MIXTURES[name].draft())
+    draft.keys = {key: value for key, value in draft.keys.items() if not key.endswith("rope.dimension_sections")}
+
+    def answer(*flags, draft):
+        with serve("--mmproj", projector, *flags, draft=draft) as client:
+            text = f"# {client.http.get('/props').json()['media_marker']}\ndef size(self):\n"
+            return client.complete({"prompt_string": text, "multimodal_data": [picture(0)]})
+
+    got = answer("--spec-tree-budget", "0", draft=draft.save(tmp_path / "draft.gguf"))
+    assert got["tokens"] == answer(draft=None)["tokens"]
+    assert got["timings"]["draft_n"] > 0

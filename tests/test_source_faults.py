@@ -173,12 +173,12 @@ def test_a_pause_leaves_a_draft_without_mrope_its_context(load, tmp_path):
     draft.keys.pop("dflash.rope.dimension_sections")
     drafter = LlamaTreeDecoding(draft.save(tmp_path / "plain-rope.gguf"), lookup=False)
     llama = load(drafter, n_ctx=2048)
+    llama.eval(long_prompt(llama, 1000))
+    after_prompt = len(llama._session.verifier.save())
     generate(llama, long_prompt(llama, 1000), 600, temp=1.0)
 
-    memory = llama_cpp.llama_get_memory(llama._session.verifier.draft_context)
     assert drafter.stats.drafted < 300, "it has paused"
-    assert llama_cpp.llama_memory_seq_pos_min(memory, 0) == 0
-    assert llama_cpp.llama_memory_seq_pos_max(memory, 0) > 1010, "and has been probed since"
+    assert len(llama._session.verifier.save()) > 1.01 * after_prompt, "it keeps the prompt, and has been probed since"
 
 
 @pytest.mark.parametrize("budget", ["0", "15"])

@@ -6,6 +6,7 @@ from functools import cache
 import demo_models
 import llamas
 import pytest
+from engine_driver import drive
 from llamas import generate, prompt
 from mixtures import MIXTURES, REPETITIVE
 from servers import refusal, serve
@@ -135,3 +136,26 @@ def test_an_mtp_tree_commits_more_than_the_chain_of_three():
 
 def test_a_mixture_commits_no_fewer_than_its_best_source():
     assert tokens_per_round(15, *evaluate.SOURCES) >= max(tokens_per_round(15, name) for name in evaluate.SOURCES)
+
+
+def test_lookup_doubts_its_rates_once_a_request_and_not_once_a_batch():
+    def chance(driver):
+        driver.verify()
+        driver.verifier.commit(0)
+        return driver.candidates(1)[1][0]
+
+    text = [5, 6, 7] * 20
+    with drive(demo_models.target_f32(), LlamaTreeDecoding(), text) as driver:
+        for _ in range(8):  # the repeat keeps breaking off, and coming back
+            driver.verify()
+            driver.accept([9])
+            for token in (5, 6, 7) * 3:
+                driver.verify()
+                driver.text.append(token)
+                driver.verifier.step(token)
+                driver.verifier.commit(1)
+        learned = chance(driver)
+        driver.verifier.observe([], len(driver.text) - 1, len(driver.text) - 1)
+        assert chance(driver) == learned
+        driver.verifier.begin(False, None)
+        assert chance(driver) != learned

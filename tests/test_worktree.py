@@ -148,20 +148,9 @@ def test_links_follow_the_engine_folder(tree):
         tree.link()
 
 
-def test_links_are_found_under_a_longer_heading(tree):
-    exclude = tree.repo.path / ".git/info/exclude"
-    heading = "# Links to the project's own files, written by ci/worktree.py"
-    exclude.write_text(f"/notes\n{heading}\n/examples/demo/main.c\n/src/tree.c\n")
-    (tree.root / "engine/src/tree.c").unlink()
-    tree.link()
-    assert sorted(os.listdir(tree.repo.path / "src")) == ["a.c", "b.c"]
-    assert [line for line in exclude.read_text().splitlines() if line[0] != "#"] == ["/notes", "/examples/demo/main.c"]
-
-
-@pytest.mark.parametrize(("command", "folder"), [(["-m", "tools.worktree"], "."), (["../ci/worktree.py"], "docs")])
-def test_the_command_reports_a_failure_in_one_line(command, folder, tmp_path):
-    arguments = [sys.executable, *command, "link", "--dest", tmp_path]
-    done = subprocess.run(arguments, cwd=ROOT / folder, capture_output=True, text=True)
+def test_the_command_reports_a_failure_in_one_line(tmp_path):
+    arguments = [sys.executable, "-m", "tools.worktree", "link", "--dest", tmp_path]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr == f"worktree: there is no work tree at {tmp_path / 'llama.cpp'}: run `make` first\n"
 

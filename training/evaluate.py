@@ -46,7 +46,7 @@ def loops(tokens: Sequence[int]) -> bool:
 @contextmanager
 def _target(drafter: LlamaTreeDecoding | None, n_predict: int) -> Iterator[Llama]:
     options = {"n_ctx": 512 + n_predict, "n_gpu_layers": -1, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
-    options |= {"flash_attn": True, "seed": 0}  # with a seed, the trees do not follow the sampler's noise
+    options["seed"] = 1  # with a seed, the trees do not follow the sampler's noise
     with tempfile.TemporaryDirectory() as folder:
         path = join_head(MODELS / "demo-target.gguf", MODELS / "demo-mtp.gguf", Path(folder, "target.gguf"))
         with closing(Llama(str(path), draft_model=drafter, **options)) as llama:  # type: ignore[arg-type]

@@ -2,7 +2,9 @@
 
 #include "llama-cpp.h"
 #include "llama-tree.h"
-#include "spec/setup/plan.h"
+#include "spec/setup/planner.h"
+#include "spec/setup/report.h"
+#include "spec/sources/drafter.h"
 #include "spec/engine.h"
 #include "spec/setup/devices.h"
 #include "speculative.h"
@@ -18,7 +20,8 @@ static_assert(LLAMA_DFLASH_BUDGET_AUTO == COMMON_TREE_BUDGET_AUTO &&
 struct llama_dflash {
     llama_context * ctx_tgt;
 
-    common_params_speculative spec;
+    common_params params;  // with the plan
+    std::string   inexact;
 
     // destroyed from the bottom up
     llama_model_ptr                     model;
@@ -26,16 +29,6 @@ struct llama_dflash {
     std::unique_ptr<common_tree_engine> engine;
 
     common_tree_bytes state;  // the last that was saved
-
-    bool repeats = false;
-
-    // synthetic acceptance always has a seed
-    void begin() { engine->begin(0, repeats || spec.has_synth() ? 0 : LLAMA_DEFAULT_SEED); }
-};
-
-struct llama_dflash_chain {
-    llama_dflash           base;  // with no engine
-    common_tree_source_ptr source;
 };
 
 static thread_local std::string last_error;
@@ -76,89 +69,60 @@ static int32_t verify(llama_dflash * self, const common_tree_request & request) 
     return self->engine->get_walks()[0].tree.nodes.size() - 1;
 }
 
-static void load_draft(llama_dflash &              self,
-                       const std::string &         path,
-                       const llama_dflash_params & params,
-                       bool                        wants_mtp) {
-    common_tree_check_file(path);
-
-    const llama_model * model_tgt = llama_get_model(self.ctx_tgt);
-
-    const common_tree_header     header(path);
-    const common_tree_draft_kind kind =
-        header.kind(llama_model_n_embd(model_tgt), wants_mtp && !llama_model_has_mtp(model_tgt));
-
-    self.spec.tree.draft_kind = kind;
-    self.spec.types.push_back(header.type(kind));
-    if (kind == common_tree_draft_kind::CHAIN) {
-        self.spec.tree.budget = 0;
-    }
-
-    std::vector<ggml_backend_dev_t> devices = common_tree_devices({ model_tgt });
-
-    llama_model_params mparams = llama_model_default_params();
-    mparams.devices            = devices[0] && params.main_gpu < 0 ? devices.data() : nullptr;
-    mparams.n_gpu_layers       = params.n_gpu_layers;
-    mparams.load_mtp           = header.type(kind) == COMMON_SPECULATIVE_TYPE_DRAFT_MTP;
-    if (params.main_gpu >= 0) {
-        mparams.split_mode = LLAMA_SPLIT_MODE_NONE;
-        mparams.main_gpu   = params.main_gpu;
-    }
-
-    const auto overrides = common_dflash_overrides(model_tgt);
-    mparams.kv_overrides = overrides.data();
-
-    self.model.reset(llama_model_load_from_file(path.c_str(), mparams));
-    require(self.model != nullptr,
-            "the draft '" + path + "' cannot be loaded: it is damaged or incomplete, or there is no memory for it");
-
-    common_tree_check_draft(self.model.get(), kind, self.ctx_tgt, path);
-
-    self.ctx = common_tree_draft_context(self.model.get(), kind, { self.spec, self.ctx_tgt, nullptr });
-}
-
-// all but the engine
-static void prepare(llama_dflash &               self,
-                    llama_context *              ctx,
-                    const char *                 draft_path,
-                    const llama_dflash_params &  params,
-                    const llama_dflash_sources & sources) {
+// the command line that would ask for the same
+static common_params flags_of(llama_context * ctx, const char * path, const llama_dflash_params & params) {
     require(params.window >= 1, string_format("the draft's window must be at least 1, not %d", params.window));
-    require(sources.depth >= 0, string_format("the depth cannot be %d", sources.depth));
+    require(params.depth >= 0, string_format("the depth cannot be %d", params.depth));
+    require(params.n_vocab >= COMMON_TREE_VOCAB_AUTO,
+            string_format("the draft's vocabulary cannot be %d", params.n_vocab));
 
-    self.ctx_tgt = ctx;
+    common_params flags;
 
-    common_params_speculative & spec = self.spec;
+    flags.model.path = path;
+    flags.n_batch    = llama_n_batch(ctx);
+    flags.n_ubatch   = llama_n_ubatch(ctx);
 
-    spec.tree.budget = common_tree_parse_budget(common_tree_budget_str(params.budget));
-    spec.tree.window = params.window;
-    spec.tree.lookup = params.lookup;
-    spec.tree.n_seq  = 1;
-    spec.synth_len   = params.synth_len > 0.0 ? params.synth_len : -1.0;
+    common_params_speculative & spec = flags.speculative;
 
-    if (draft_path) {
-        load_draft(self, draft_path, params, sources.mtp);
+    spec.tree.window  = params.window;
+    spec.tree.n_vocab = params.n_vocab;
+    spec.tree.lookup  = params.lookup;
+    spec.synth_len    = params.synth_len > 0.0 ? params.synth_len : -1.0;
+
+    if (!params.depth_limits_nodes) {
+        spec.tree.budget = common_tree_parse_budget(common_tree_budget_str(params.budget));
     }
-    if (sources.mtp && !(draft_path && spec.tree.draft_kind == common_tree_draft_kind::CHAIN)) {
+    if (params.mtp > 0) {
         spec.types.push_back(COMMON_SPECULATIVE_TYPE_DRAFT_MTP);
     }
-
     for (const std::string & name :
-         sources.ngram ? string_split<std::string>(sources.ngram, ',') : std::vector<std::string>()) {
+         params.ngram ? string_split<std::string>(params.ngram, ',') : std::vector<std::string>()) {
         spec.types.push_back(common_speculative_type_from_name(name));
         require(string_starts_with(name, "ngram") && spec.types.back() != COMMON_SPECULATIVE_TYPE_COUNT,
                 "'" + name + "' is not an n-gram type");
     }
 
-    // a chain costs a pass per token, unless it is a DFlash draft's or lookup's
-    const bool is_stepwise = draft_path ? spec.tree.draft_kind != common_tree_draft_kind::DFLASH : sources.mtp;
+    spec.draft.mparams.path = params.draft ? params.draft : "";
+    spec.draft.n_gpu_layers = params.n_gpu_layers;
 
-    if (sources.depth > 0) {
-        spec.tree.n_depth_max = spec.draft.n_max = sources.depth;
-    } else if (spec.tree.budget == 0 && is_stepwise) {
-        spec.tree.n_depth_max = spec.draft.n_max;
+    if (params.main_gpu >= 0) {
+        flags.split_mode = LLAMA_SPLIT_MODE_NONE;
+        flags.main_gpu   = params.main_gpu;
+    } else if (const auto devices = common_tree_devices({ llama_get_model(ctx) }); devices[0]) {
+        spec.draft.devices = devices;
     }
-    spec.tree.budget_is_set = !sources.depth_limits_nodes;
+
+    if (params.depth > 0) {
+        spec.tree.n_depth_max = spec.draft.n_max = params.depth;
+    } else if (params.draft && params.budget == 0) {
+        common_tree_check_file(params.draft);
+
+        // a chain costs a pass per token, unless it is a DFlash draft's
+        if (const common_tree_header draft(params.draft); draft.is_dflash && !draft.has_head) {
+            spec.draft.n_max = std::min(draft.block_size - 1, flags.n_ubatch - 2);
+        }
+    }
+    return flags;
 }
 
 const char * llama_dflash_last_error() {
@@ -168,8 +132,15 @@ const char * llama_dflash_last_error() {
 llama_dflash_params llama_dflash_default_params() {
     const common_params_speculative_tree defaults;
 
-    return { defaults.budget,   defaults.window,     /*.n_gpu_layers =*/-1,
-             /*.main_gpu =*/-1, /*.synth_len =*/0.0, defaults.lookup };
+    llama_dflash_params params = {};
+
+    params.budget       = LLAMA_DFLASH_BUDGET_AUTO;
+    params.window       = defaults.window;
+    params.n_vocab      = defaults.n_vocab;
+    params.n_gpu_layers = params.main_gpu = -1;
+    params.lookup                         = defaults.lookup;
+
+    return params;
 }
 
 int32_t llama_dflash_rpc_devices(const char * servers, ggml_backend_dev_t * devices, int32_t n_max) {
@@ -185,30 +156,53 @@ const char * llama_dflash_refusal(llama_context * ctx) {
     return llama_tree_refusal(ctx);
 }
 
-const char * llama_dflash_inexact(llama_context * ctx) {
-    return llama_tree_inexact(ctx);
+int32_t llama_dflash_snapshots(const llama_model * model) {
+    return common_spec_snapshots(model, common_params_speculative_draft().n_max);
 }
 
-llama_dflash * llama_dflash_init(llama_context * ctx, const char * draft_path, llama_dflash_params params) {
-    return llama_dflash_init_sources(ctx, draft_path, params, {});
-}
-
-llama_dflash * llama_dflash_init_sources(llama_context *      ctx,
-                                         const char *         draft_path,
-                                         llama_dflash_params  params,
-                                         llama_dflash_sources sources) {
+llama_dflash * llama_dflash_init(llama_context * ctx, const char * path, llama_dflash_params params) {
     return guarded<llama_dflash *>(nullptr, [&] {
         auto self = std::make_unique<llama_dflash>();
 
-        prepare(*self, ctx, draft_path, params, sources);
-        self->engine = std::make_unique<common_tree_engine>(self->spec, ctx, self->ctx.get());
+        common_spec_caller caller;
+        caller.is_default = params.mtp < 0 && !params.draft;
+        caller.ctx        = ctx;
+
+        self->ctx_tgt = ctx;
+        self->params  = flags_of(ctx, path, params);
+
+        common_spec_apply(common_spec_make_plan(self->params, caller), self->params);
+
+        const common_tree_env    env  = { self->params.speculative, ctx, nullptr };
+        const common_spec_plan & plan = env.plan();
+
+        const llama_model * model = llama_get_model(ctx);
+        if (!plan.draft_path.empty()) {
+            self->model = common_tree_load_draft(self->params, model, /*no_alloc =*/false);
+            model       = self->model.get();
+            require(model, "the draft '" + plan.draft_path +
+                               "' cannot be loaded: it is damaged or incomplete, or there is no memory for it");
+        }
+        if (plan.drafter) {
+            plan.drafter->check(model, ctx, plan.draft_path);
+            self->ctx = plan.drafter->context(model, env);
+        }
+
+        self->engine  = std::make_unique<common_tree_engine>(env.params, ctx, self->ctx.get());
+        self->inexact = common_spec_inexact(self->params, ctx);
 
         return self.release();
     });
 }
 
-bool llama_dflash_has_mtp(const llama_context * ctx) {
-    return llama_model_has_mtp(llama_get_model(ctx)) && llama_model_n_layer_nextn(llama_get_model(ctx)) == 1;
+const char * llama_dflash_inexact(const llama_dflash * self) {
+    return self->inexact.empty() ? nullptr : self->inexact.c_str();
+}
+
+const char * llama_dflash_warning(const llama_dflash * self, int32_t i) {
+    const auto & warnings = self->params.speculative.plan->warnings;
+
+    return i >= 0 && (size_t) i < warnings.size() ? warnings[i].c_str() : nullptr;
 }
 
 const char * llama_dflash_source_name(const llama_dflash * self, int32_t i) {
@@ -219,20 +213,12 @@ void llama_dflash_free(llama_dflash * self) {
     delete self;
 }
 
-bool llama_dflash_begin(llama_dflash * self, bool repeats) {
+bool llama_dflash_begin(llama_dflash * self, bool repeats, llama_sampler * chain) {
     return guarded(false, [&] {
-        self->repeats = repeats;
-        self->begin();
+        // synthetic acceptance always has a seed
+        self->engine->begin(0, repeats || self->params.speculative.has_synth() ? 0 : LLAMA_DEFAULT_SEED, chain);
         return true;
     });
-}
-
-int32_t llama_dflash_budget_max(const llama_dflash * self) {
-    return self->engine->budget_max();
-}
-
-llama_context * llama_dflash_draft_context(llama_dflash * self) {
-    return self->ctx.get();
 }
 
 const uint8_t * llama_dflash_save(llama_dflash * self, size_t * size) {
@@ -261,20 +247,15 @@ bool llama_dflash_predict(llama_dflash * self, const llama_token * tokens, int32
     });
 }
 
-bool llama_dflash_observe(llama_dflash * self, llama_pos pos, int32_t n_tokens, llama_pos pos_end) {
-    return llama_dflash_observe_tokens(self, nullptr, pos, n_tokens, pos_end);
-}
-
-bool llama_dflash_observe_tokens(llama_dflash *      self,
-                                 const llama_token * tokens,
-                                 llama_pos           pos,
-                                 int32_t             n_tokens,
-                                 llama_pos           pos_end) {
+bool llama_dflash_observe(llama_dflash *      self,
+                          const llama_token * tokens,
+                          llama_pos           pos,
+                          int32_t             n_tokens,
+                          llama_pos           pos_end) {
     return guarded(false, [&] {
         require_batch(self, pos, n_tokens);
 
-        self->begin();
-        self->engine->observe(0, pos, n_tokens, pos_end, tokens);
+        self->engine->observe(0, pos, llama_tokens(tokens, tokens + n_tokens), pos_end);
         return true;
     });
 }
@@ -283,12 +264,21 @@ int32_t llama_dflash_verify(llama_dflash *      self,
                             const llama_token * history,
                             int32_t             n_history,
                             int32_t             n_depth_max,
-                            float               temp) {
+                            float               temp,
+                            llama_sampler *     chain) {
     return guarded(LLAMA_DFLASH_ERROR, [&] {
         require(n_history > 0, "the history needs at least the root");
 
-        return verify(
-            self, { 0, history[n_history - 1], n_history - 1, history, n_history - 1, n_depth_max, temp, {}, nullptr });
+        return verify(self, { 0,
+                              history[n_history - 1],
+                              n_history - 1,
+                              history,
+                              n_history - 1,
+                              n_depth_max,
+                              temp,
+                              {},
+                              nullptr,
+                              chain ? common_tree_noise_of(chain) : std::nullopt });
     });
 }
 
@@ -367,52 +357,4 @@ int32_t llama_dflash_get_candidates(const llama_dflash * self,
         logprobs[i] = std::log(rows[row].candidates[i].raw);
     }
     return n;
-}
-
-llama_dflash_chain * llama_dflash_chain_init(llama_context * ctx, const char * draft_path, llama_dflash_params params) {
-    return guarded<llama_dflash_chain *>(nullptr, [&] {
-        require(draft_path != nullptr, "a chain needs a draft");
-
-        auto self = std::make_unique<llama_dflash_chain>();
-
-        prepare(self->base, ctx, draft_path, params, {});
-        self->source = common_tree_source_dflash({ self->base.spec, ctx, self->base.ctx.get() });
-        require(self->source != nullptr, string_format("'%s' is not a DFlash or DFlash2 draft", draft_path));
-
-        return self.release();
-    });
-}
-
-void llama_dflash_chain_free(llama_dflash_chain * self) {
-    delete self;
-}
-
-llama_context * llama_dflash_chain_draft_context(llama_dflash_chain * self) {
-    return self->base.ctx.get();
-}
-
-bool llama_dflash_chain_observe(llama_dflash_chain * self, llama_pos pos, int32_t n_tokens, llama_pos pos_end) {
-    return guarded(false, [&] {
-        require_batch(&self->base, pos, n_tokens);
-
-        self->source->observe({ common_tree_run::of_batch(0, pos, n_tokens, pos_end, nullptr) },
-                              common_tree_phase::PROMPT);
-        return true;
-    });
-}
-
-int32_t llama_dflash_chain_propose(llama_dflash_chain * self,
-                                   llama_token          root,
-                                   llama_pos            pos,
-                                   llama_token *        tokens,
-                                   int32_t              n_max) {
-    return guarded(LLAMA_DFLASH_ERROR, [&] {
-        require_token(&self->base, root);
-
-        const llama_tokens chain = self->source->propose({ { 0, pos, root } })[0].best_chain();
-
-        const int32_t n = std::clamp<int64_t>(n_max, 0, chain.size());
-        std::copy_n(chain.begin(), n, tokens);
-        return n;
-    });
 }

@@ -3,7 +3,7 @@
 // The tree engine for one sequence (id 0), with a C ABI. No exception crosses it: a call that fails returns NULL,
 // false or LLAMA_DFLASH_ERROR, and llama_dflash_last_error() says why.
 //
-//   llama_decode(prompt); llama_dflash_observe_tokens(); root = sample(-1);
+//   llama_decode(prompt); llama_dflash_observe(); root = sample(-1);
 //   loop:
 //       llama_dflash_verify(history ending in root);
 //       for (row = 0; row >= 0; row = llama_dflash_step(token)) { token = sample(row); }
@@ -32,22 +32,22 @@ extern "C" {
 
 struct llama_dflash;
 
+// see the server's flags of the same names
 struct llama_dflash_params {
+    const char * draft;  // a DFlash draft, an MTP head, EAGLE-3, or a small model with the target's vocabulary; or NULL
+    const char * ngram;  // upstream's n-gram types, with commas between them, as in "ngram-mod"; or NULL
+
     int32_t budget;        // drafted nodes, root not counted: 1 to 255, AUTO, or 0 for the first source's top-1 chain
+    int32_t depth;         // the most drafted tokens on a path; 0 for no limit, or 3 for a chain drafted in steps
     int32_t window;        // positions that a draft keeps
+    int32_t n_vocab;       // the first tokens, which a draft scores: 0 for all, or -1 for as few as the text allows
+    int32_t mtp;           // the target's MTP head: 1, 0, or -1 for where there is one that fits, and no draft
     int32_t n_gpu_layers;  // of the draft, -1 for all
     int32_t main_gpu;      // of the draft, -1 to spread it like any model
-    double  synth_len;     // > 0: accept this many tokens a round on average, whatever they are; for timing only
+    double  synth_len;     // > 0: synthetic acceptance; for timing only
     bool    lookup;        // add continuations found in the history to the tree
-};
 
-// All zeros is a draft of any kind with no limit but the budget.
-struct llama_dflash_sources {
-    bool    mtp;                 // also use the target's MTP head, see llama_dflash_has_mtp()
-    int32_t depth;               // the most drafted tokens on a path; 0 for no limit, or 3 for a chain drafted in steps
-    bool    depth_limits_nodes;  // under AUTO, a tree has at most `depth` drafted nodes
-
-    const char * ngram;  // upstream's n-gram types to use too, with commas between them, as in "ngram-mod"; or NULL
+    bool depth_limits_nodes;  // under AUTO, a tree has at most `depth` drafted nodes
 };
 
 // Totals since llama_dflash_init().
@@ -77,25 +77,22 @@ LLAMA_DFLASH_API int32_t llama_dflash_rpc_devices(const char * servers, ggml_bac
 // NULL if trees can run on this context, else the reason
 LLAMA_DFLASH_API const char * llama_dflash_refusal(struct llama_context * ctx);
 
-// NULL if trees give the very bits of plain decoding on this context, else the reason
-LLAMA_DFLASH_API const char * llama_dflash_inexact(struct llama_context * ctx);
+// for llama_context_params.n_rs_seq, if a model is going to draft for this one
+LLAMA_DFLASH_API int32_t llama_dflash_snapshots(const struct llama_model * model);
 
-// Loads the draft, checks it against the target and prepares ctx for trees. ctx has to outlive the engine.
-// The draft is a DFlash draft, an MTP head, EAGLE-3, or a small model with the target's vocabulary.
+// Plans as the server does, loads the draft, checks it against the target and prepares ctx for trees.
+// ctx has to outlive the engine, and `path` is its model's file. An MTP head has to be loaded with load_mtp.
 // Where trees cannot run but the cache can be cut back, each tree is a chain.
-// With a NULL path there is no draft: trees come from llama_dflash_verify_tree(), or from the lookup alone.
+// With no source at all, trees come from llama_dflash_verify_tree().
 LLAMA_DFLASH_API struct llama_dflash * llama_dflash_init(struct llama_context *     ctx,
-                                                         const char *               draft_path,
+                                                         const char *               path,
                                                          struct llama_dflash_params params);
 
-// the same, with more choices
-LLAMA_DFLASH_API struct llama_dflash * llama_dflash_init_sources(struct llama_context *      ctx,
-                                                                 const char *                draft_path,
-                                                                 struct llama_dflash_params  params,
-                                                                 struct llama_dflash_sources sources);
+// NULL if trees give the very bits of plain decoding, else the reason
+LLAMA_DFLASH_API const char * llama_dflash_inexact(const struct llama_dflash * engine);
 
-// Whether the target has an MTP head that can be a source. Its model has to be loaded with load_mtp.
-LLAMA_DFLASH_API bool llama_dflash_has_mtp(const struct llama_context * ctx);
+// what the plan had to change or leave out; NULL past the last
+LLAMA_DFLASH_API const char * llama_dflash_warning(const struct llama_dflash * engine, int32_t i);
 
 // "dflash", "eagle3", "draft", "mtp", "ngram" or "lookup"; NULL past the last source
 LLAMA_DFLASH_API const char * llama_dflash_source_name(const struct llama_dflash * engine, int32_t i);
@@ -103,12 +100,10 @@ LLAMA_DFLASH_API const char * llama_dflash_source_name(const struct llama_dflash
 // Drops a pending tree. ctx remains usable.
 LLAMA_DFLASH_API void llama_dflash_free(struct llama_dflash * engine);
 
-// Optional, before a prompt. With `repeats`, the same calls give the same tokens even where llama_dflash_inexact() has a
-// reason: the trees then depend on neither the clock nor earlier prompts. The setting stays.
-LLAMA_DFLASH_API bool llama_dflash_begin(struct llama_dflash * engine, bool repeats);
-
-// The most drafted nodes that a tree can have: the budget, as far as n_ubatch allows.
-LLAMA_DFLASH_API int32_t llama_dflash_budget_max(const struct llama_dflash * engine);
+// Call before each prompt. With `repeats`, the same calls give the same tokens even where llama_dflash_inexact() has a
+// reason: the trees then depend on neither the clock nor earlier prompts.
+// `chain` is a sampler whose seed is random, or NULL. It then draws with noise that the trees can know.
+LLAMA_DFLASH_API bool llama_dflash_begin(struct llama_dflash * engine, bool repeats, struct llama_sampler * chain);
 
 // What the sources remember of the text, to be stored along with the target's state. That affects only the speed.
 // The bytes are valid until the next call.
@@ -119,19 +114,10 @@ LLAMA_DFLASH_API const uint8_t * llama_dflash_save(struct llama_dflash * engine,
 // itself.
 LLAMA_DFLASH_API bool llama_dflash_load(struct llama_dflash * engine, const uint8_t * state, size_t size);
 
-// The draft's context, or NULL. With a DFlash draft alone, its sequence 0 is all that the sources remember.
-LLAMA_DFLASH_API struct llama_context * llama_dflash_draft_context(struct llama_dflash * engine);
-
 // Call after each llama_decode() of n_tokens consecutive tokens from position pos on.
 // pos_end is where the whole prompt ends: tokens that the window will not reach cost the draft nothing.
-LLAMA_DFLASH_API bool llama_dflash_observe_tokens(struct llama_dflash * engine,
-                                                  const llama_token *   tokens,
-                                                  llama_pos             pos,
-                                                  int32_t               n_tokens,
-                                                  llama_pos             pos_end);
-
-// the same for a DFlash draft, which needs no tokens
 LLAMA_DFLASH_API bool llama_dflash_observe(struct llama_dflash * engine,
+                                           const llama_token *   tokens,
                                            llama_pos             pos,
                                            int32_t               n_tokens,
                                            llama_pos             pos_end);
@@ -140,13 +126,15 @@ LLAMA_DFLASH_API bool llama_dflash_observe(struct llama_dflash * engine,
 LLAMA_DFLASH_API bool llama_dflash_predict(struct llama_dflash * engine, const llama_token * tokens, int32_t n_tokens);
 
 // Drafts, grows and verifies a tree. history is the whole text; its last token is the root, which is not decoded yet.
-// No path gets more than n_depth_max drafted nodes. temp is the sampler's temperature, for the automatic budget.
+// No path gets more than n_depth_max drafted nodes. temp is the sampler's temperature, for the automatic budget,
+// and `chain` is the sampler, for its noise, or NULL.
 // Returns the number of drafted nodes, which can be 0. The root's logits are in row 0.
-LLAMA_DFLASH_API int32_t llama_dflash_verify(struct llama_dflash * engine,
-                                             const llama_token *   history,
-                                             int32_t               n_history,
-                                             int32_t               n_depth_max,
-                                             float                 temp);
+LLAMA_DFLASH_API int32_t llama_dflash_verify(struct llama_dflash *  engine,
+                                             const llama_token *    history,
+                                             int32_t                n_history,
+                                             int32_t                n_depth_max,
+                                             float                  temp,
+                                             struct llama_sampler * chain);
 
 // The same for the caller's tree under a root at position pos. parents[i] is -1 for a child of the root, else less
 // than i. Nodes past the budget or the end of the context are dropped from the end. Node i has row i + 1.
@@ -162,7 +150,8 @@ LLAMA_DFLASH_API int32_t llama_dflash_verify_tree(struct llama_dflash * engine,
 LLAMA_DFLASH_API int32_t llama_dflash_step(struct llama_dflash * engine, llama_token * token);
 
 // Keeps the first n_keep nodes of the walk, root included: -1 for all of them, 0 to drop the tree whole.
-// Returns the number kept, 0 if no tree is pending. Until then the context cannot decode, be saved or be rewound.
+// Returns the number kept: 0 if no tree is pending, and 1 for 0 where a recurrent state has taken the root in.
+// Until then the context cannot decode, be saved or be rewound.
 LLAMA_DFLASH_API int32_t llama_dflash_commit(struct llama_dflash * engine, int32_t n_keep);
 
 LLAMA_DFLASH_API void llama_dflash_get_stats(const struct llama_dflash * engine, struct llama_dflash_stats * stats);
@@ -176,30 +165,6 @@ LLAMA_DFLASH_API int32_t llama_dflash_get_candidates(const struct llama_dflash *
                                                      llama_token *               tokens,
                                                      float *                     logprobs,
                                                      int32_t                     n_max);
-
-//
-// A DFlash draft alone, for a caller that verifies its chains by itself.
-//
-
-struct llama_dflash_chain;
-
-// These four are as their namesakes above. Of a verified chain, observe the tokens that were kept.
-LLAMA_DFLASH_API struct llama_dflash_chain * llama_dflash_chain_init(struct llama_context *     ctx,
-                                                                     const char *               draft_path,
-                                                                     struct llama_dflash_params params);
-LLAMA_DFLASH_API void                        llama_dflash_chain_free(struct llama_dflash_chain * chain);
-LLAMA_DFLASH_API struct llama_context *      llama_dflash_chain_draft_context(struct llama_dflash_chain * chain);
-LLAMA_DFLASH_API bool                        llama_dflash_chain_observe(struct llama_dflash_chain * chain,
-                                                                        llama_pos                   pos,
-                                                                        int32_t                     n_tokens,
-                                                                        llama_pos                   pos_end);
-
-// Writes the draft's best guess at up to n_max tokens after a root at position pos. Returns their number.
-LLAMA_DFLASH_API int32_t llama_dflash_chain_propose(struct llama_dflash_chain * chain,
-                                                    llama_token                 root,
-                                                    llama_pos                   pos,
-                                                    llama_token *               tokens,
-                                                    int32_t                     n_max);
 
 #ifdef __cplusplus
 }

@@ -28,16 +28,20 @@ LLAMA_API const char * llama_tree_refusal(const struct llama_context * ctx);
 // Backend samplers leave that path, and the way that a prompt is split into batches still matters.
 LLAMA_API const char * llama_tree_inexact(const struct llama_context * ctx);
 
-// Makes room for one tree of up to n_nodes_max nodes per sequence, or frees it for 0. Drops pending trees.
-// A recurrent layer keeps each node's update, never a state per node. Logs the reason if it returns false.
-LLAMA_API bool llama_tree_reserve(struct llama_context * ctx, uint32_t n_nodes_max);
+// Whether a device of the model lacks the ops of ggml-tree.h. A tree then takes many ordinary ops in their place, and a
+// chain is cheaper in an ordinary batch.
+LLAMA_API bool llama_model_composes_trees(const struct llama_model * model);
 
-// A device that lacks the ops of ggml-tree.h gets the same results from ordinary ops. With this, every device does.
-// For tests and measurements.
-LLAMA_API bool llama_tree_reserve_composed(struct llama_context * ctx, uint32_t n_nodes_max);
+// Makes room for n_nodes pending nodes, which the sequences share, and for at least one each. 0 frees it.
+// Drops pending trees. A recurrent layer keeps each node's update, never a state per node.
+// Logs the reason if it returns false.
+LLAMA_API bool llama_tree_reserve(struct llama_context * ctx, uint32_t n_nodes);
 
-// the bytes that llama_tree_reserve() allocates per sequence
-LLAMA_API size_t llama_model_tree_size(const struct llama_model * model, uint32_t n_nodes_max);
+// The same, where every device composes. For tests.
+LLAMA_API bool llama_tree_reserve_composed(struct llama_context * ctx, uint32_t n_nodes);
+
+// the bytes that llama_tree_reserve() allocates
+LLAMA_API size_t llama_model_tree_size(const struct llama_model * model, uint32_t n_nodes);
 
 // the bytes of one recurrent state, which rolling back a chain needs for each drafted token instead
 LLAMA_API size_t llama_model_recurrent_size(const struct llama_model * model);
@@ -56,7 +60,7 @@ LLAMA_API bool llama_tree_commit(struct llama_context * ctx, llama_seq_id seq_id
 // Cheap repeated passes. These settings hold for any batch, until llama_batch_ext_clear().
 //
 
-// The batch's shape will recur among others: keep its graph, with compute buffers of its own.
+// The batch's shape will recur among others: keep its graph. It uses the context's compute buffers if it can.
 // The graph lasts while the cache's length, rounded up to n_kv_step (a multiple of 256), stays the same.
 // If there is no memory for it, the pass fails with -2 and all kept graphs are freed.
 LLAMA_API bool llama_batch_ext_keep_graph(struct llama_batch_ext * batch, uint32_t n_kv_step);
@@ -78,15 +82,8 @@ struct llama_top_logits {
 // Valid until the next decode.
 LLAMA_API struct llama_top_logits llama_get_top_logits_ith(struct llama_context * ctx, int32_t i);
 
-// Writes the top logits of output i to candidates, which has room for LLAMA_TOP_LOGITS_MAX, if the chain gives the same
-// result on them as on the whole row. Returns their number, or 0 if the chain needs the row.
-LLAMA_API int32_t llama_sampler_shortlist(struct llama_sampler * chain,
-                                          struct llama_context * ctx,
-                                          int32_t                i,
-                                          llama_token_data *     candidates);
-
-// The same with no limit on their number, which also serves chains that begin with top-p or min-p. The result is for
-// the chain's next llama_sampler_apply(), and valid until this thread's next call. It is empty if the chain needs the row.
+// The best logits of output i, if the chain gives the same result on them as on the whole row. The result is for the
+// chain's next llama_sampler_apply(), and valid until this thread's next call. It is empty if the chain needs the row.
 LLAMA_API llama_token_data_array llama_sampler_candidates(struct llama_sampler * chain,
                                                           struct llama_context * ctx,
                                                           int32_t                i);
@@ -96,6 +93,16 @@ LLAMA_API bool llama_has_layer_inp(const struct llama_context * ctx, int32_t il)
 
 // Whether the weights of an MTP head are loaded: the file has them, and llama_model_params::load_mtp was set.
 LLAMA_API bool llama_model_has_mtp(const struct llama_model * model);
+
+// Where the weights lie that a pass multiplies by. The output counts as a layer, and so does a loaded MTP block.
+struct llama_placement {
+    int32_t n_layers;
+    int32_t n_layers_device;  // some of their tensors, such as experts, may still be on the host
+    size_t  n_bytes_device;
+    size_t  n_bytes_host;
+};
+
+LLAMA_API struct llama_placement llama_model_placement(const struct llama_model * model);
 
 #ifdef __cplusplus
 }

@@ -231,7 +231,8 @@ static void test_mixture(testing & t) {
 }
 
 static void test_lookup(testing & t) {
-    const common_params_speculative params;
+    common_params_speculative params;
+    params.plan = std::make_shared<const common_spec_plan>();
 
     const auto make = [&] {
         return common_tree_source_lookup({ params, nullptr, nullptr });

@@ -184,6 +184,18 @@ void test_rules(testing & t, twins & w) {
     t.assert_true(llama_state_seq_set_data(ctx, state.data(), state.size(), 0) > 0);
     w.round({ w.make_tree(0, 12, shape::RANDOM) }, true, true);
 
+    // the sequences share what is reserved
+    t.assert_true(llama_tree_reserve(ctx, 20));
+
+    const tree first = w.make_tree(0, 8, shape::RANDOM), second = w.make_tree(1, 9, shape::RANDOM);
+
+    t.assert_equal(0, w.decode({ first, second }));
+    t.assert_equal("no room beside two pending trees", -1, w.decode({ w.make_tree(2, 4, shape::DEEP) }));
+    w.commit(first, 7);
+    w.round({ w.make_tree(2, 7, shape::RANDOM), w.make_tree(0, 3, shape::DEEP) }, true, false);
+    w.commit(second, 8);
+    w.round({ w.make_tree(1, 20, shape::RANDOM) }, true, false);
+
     t.assert_true(llama_tree_reserve(ctx, 0));
     t.assert_equal("trees are off", -1, w.decode({ tr }));
     w.plain(0);
@@ -231,9 +243,10 @@ void test_shortlist(testing & t, twins & w) {
         int32_t n_cut   = 0;
         int32_t n_equal = 0;
         for (int32_t row = 0; row < 200; ++row) {
-            llama_token_data list[LLAMA_TOP_LOGITS_MAX];
-            n_short += llama_sampler_shortlist(fast.get(), w.ctx.get(), row, list) > 0;
-            n_cut += llama_sampler_candidates(fast.get(), w.ctx.get(), row).size > 0;
+            const size_t n_listed = llama_sampler_candidates(fast.get(), w.ctx.get(), row).size;
+
+            n_short += n_listed == LLAMA_TOP_LOGITS_MAX;
+            n_cut += n_listed > 0;
 
             const llama_token token  = llama_sampler_sample(fast.get(), w.ctx.get(), row);
             const float *     logits = llama_get_logits_ith(w.ctx.get(), row);

@@ -6,8 +6,8 @@
 
 #include "llama-tree.h"
 #include "log.h"
-#include "spec/setup/plan.h"
 #include "spec/engine.h"
+#include "spec/sources/drafter.h"
 #include "speculative.h"
 #include "testing.h"
 
@@ -35,15 +35,13 @@ extern "C" int posix_memalign(void ** memory, size_t alignment, size_t size) noe
 
 namespace {
 
-using kind_t = common_tree_draft_kind;
-
 constexpr int N_SEQ = 4;
 
 struct models {
-    llama_model *           target;
-    llama_model *           draft;
-    kind_t                  kind;
-    common_speculative_type type;
+    llama_model *               target;
+    llama_model *               draft;
+    const common_tree_drafter * kind;
+    common_speculative_type     type;
 };
 
 llama_context_params exact_params() {
@@ -98,17 +96,25 @@ struct rig {
     llama_tokens texts[N_SEQ];  // the last token of each is not decoded yet
     int32_t      n_passes = 0;
 
-    rig(const models & m, int32_t budget, common_tree_source_ptr extra = nullptr) : m(m) {
-        params.types            = { m.type };
-        params.tree.budget      = budget;
-        params.tree.n_depth_max = params.draft.n_max = 4;
-        params.tree.draft_kind                       = m.kind;
-        params.tree.lookup                           = false;
-        params.tree.n_vocab                          = 0;
-        params.tree.n_seq                            = m.kind == kind_t::CHAIN ? 1 : N_SEQ;
+    rig(const models & m, int32_t budget, common_tree_source_ptr extra = nullptr, bool unified = false) : m(m) {
+        common_spec_plan plan;
+
+        plan.mode  = common_spec_mode::TREES;
+        plan.types = params.types = { m.type };
+        plan.drafter              = m.kind;
+        plan.n_depth_max = params.draft.n_max = 4;
+        plan.budget                           = budget;
+        plan.budget_max                       = budget > 0 ? budget : plan.n_depth_max;
+        plan.n_slots                          = m.kind->info.grows_trees ? N_SEQ : 1;
+        plan.n_ubatch                         = exact_params().n_ubatch;
+
+        params.plan         = std::make_shared<const common_spec_plan>(plan);
+        params.tree.lookup  = false;
+        params.tree.n_vocab = 0;
 
         llama_context_params cparams = exact_params();
 
+        cparams.kv_unified        = unified;
         cparams.cb_eval_user_data = this;
         cparams.cb_eval           = [](ggml_tensor * node, bool, void * self) {
             ((rig *) self)->n_passes += std::strcmp(node->name, "result_output") == 0;
@@ -116,7 +122,7 @@ struct rig {
         };
 
         ctx.reset(llama_init_from_model(m.target, cparams));
-        ctx_dft = common_tree_draft_context(m.draft, m.kind, { params, ctx.get(), nullptr });
+        ctx_dft = m.kind->context(m.draft, { params, ctx.get(), nullptr });
 
         const common_tree_env env = { params, ctx.get(), ctx_dft.get() };
 
@@ -196,7 +202,8 @@ double against_upstream(const models &                   m,
     const llama_context_ptr ctx(llama_init_from_model(m.target, cparams));
 
     cparams.ctx_other = ctx.get();
-    cparams.ctx_type  = m.kind == kind_t::MTP ? LLAMA_CONTEXT_TYPE_MTP : LLAMA_CONTEXT_TYPE_DEFAULT;
+    cparams.ctx_type =
+        m.type == COMMON_SPECULATIVE_TYPE_DRAFT_MTP ? LLAMA_CONTEXT_TYPE_MTP : LLAMA_CONTEXT_TYPE_DEFAULT;
 
     const llama_context_ptr ctx_dft(llama_init_from_model(m.draft, cparams));
 
@@ -258,7 +265,7 @@ void test_rows(testing & t, const models & m, int32_t budget, double tolerance) 
 void test_driver(testing & t, models m) {
     std::vector<llama_tokens> texts;
 
-    for (const kind_t kind : { m.kind, kind_t::CHAIN }) {
+    for (const common_tree_drafter * kind : { m.kind, &common_tree_drafter_chain() }) {
         m.kind = kind;
 
         rig r(m, 0);
@@ -415,23 +422,43 @@ void test_states(testing & t, const models & m) {
     t.assert_true("nor later guesses", std::abs(first_row(state) - before) < 0.01f * before);
 }
 
+// With one cache, a graph serves any sequences.
+void test_kept_graphs(testing & t, const models & m) {
+    rig r(m, 7, nullptr, /*unified =*/true);
+
+    for (llama_seq_id s = 0; s < N_SEQ; ++s) {
+        r.prompt(s, 5);
+    }
+
+    int32_t n_rounds = 0;
+    for (uint32_t set = 1; set < 1u << N_SEQ; ++set, ++n_rounds) {
+        std::vector<llama_seq_id> busy;
+        for (llama_seq_id s = 0; s < N_SEQ; ++s) {
+            busy.insert(busy.end(), set >> s & 1, s);
+        }
+        r.round(busy);
+    }
+
+    t.assert_equal("one graph for each number of trees", n_rounds - N_SEQ, llama_perf_context(r.ctx.get()).n_reused);
+    t.assert_true(r.is_right(0) && r.is_right(3));
+}
+
 #ifdef __GLIBC__
 void test_no_memory(testing & t, const models & m) {
-    for (const int32_t n : { 1, 1000 }) {
-        rig r(m, 7);
+    rig r(m, 7);
 
-        r.prompt(0, 5);
-        r.prompt(1, 5);
-        r.round({ 0 });
-
-        // new shapes need new graphs
-        n_refusals = n;
-        r.round({ 0, 1 });
-
-        t.assert_true("a graph was refused", std::exchange(n_refusals, 0) < n);
-        t.assert_true("once, that costs no node", n > 1 || r.engine->get_walks()[1].tree.nodes.size() == 8);
-        t.assert_true(r.is_right(0) && r.is_right(1));
+    for (llama_seq_id s = 0; s < 3; ++s) {
+        r.prompt(s, 5);
     }
+    r.round({ 0, 1, 2 });
+
+    // a new shape needs a new graph, and no new buffer
+    n_refusals = 1000;
+    r.round({ 0, 1 });
+
+    t.assert_equal("allocations", 1000, std::exchange(n_refusals, 0));
+    t.assert_equal((size_t) 8, r.engine->get_walks()[1].tree.nodes.size());
+    t.assert_true(r.is_right(0) && r.is_right(1));
 }
 #endif
 
@@ -461,9 +488,9 @@ int main(int argc, char ** argv) {
         return 1;
     }
 
-    const common_tree_header header(argv[2]);
-    const kind_t             kind = header.kind(llama_model_n_embd(target.get()), is_own);
-    const models             m    = { target.get(), is_own ? target.get() : draft.get(), kind, header.type(kind) };
+    const common_tree_header    header(argv[2]);
+    const common_tree_drafter & kind = common_tree_drafter_of(header, is_own);
+    const models                m    = { target.get(), is_own ? target.get() : draft.get(), &kind, kind.type(header) };
 
     testing t;
     if (argc > 4) {
@@ -472,10 +499,11 @@ int main(int argc, char ** argv) {
 
     t.test("rows_of_a_chain", [&](testing & t) { test_rows(t, m, 0, tolerance); });
     t.test("rows_of_a_tree", [&](testing & t) { test_rows(t, m, 63, tolerance); });
-    if (kind != kind_t::MODEL || !llama_model_is_hybrid(m.draft)) {
+    if (kind.info.needs_target || !llama_model_is_hybrid(m.draft)) {
         t.test("upstream_driver", [&](testing & t) { test_driver(t, m); });
     }
     t.test("one_pass", [&](testing & t) { test_one_pass(t, m); });
+    t.test("kept_graphs", [&](testing & t) { test_kept_graphs(t, m); });
     t.test("lost_commit", [&](testing & t) { test_lost_commit(t, m); });
     t.test("unruly_source", [&](testing & t) { test_unruly(t, m); });
     t.test("states", [&](testing & t) { test_states(t, m); });

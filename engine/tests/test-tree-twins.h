@@ -74,7 +74,7 @@ struct twins {
 
         const auto reserve = s.composed ? llama_tree_reserve_composed : llama_tree_reserve;
 
-        GGML_ASSERT(ctx && ref && reserve(ctx.get(), LLAMA_TREE_MAX_NODES));
+        GGML_ASSERT(ctx && ref && reserve(ctx.get(), N_SEQ * LLAMA_TREE_MAX_NODES));
     }
 
     static bool watch(ggml_tensor * node, bool /*ask*/, void * self) {

@@ -4,7 +4,9 @@
 #include "common.h"
 #include "log.h"
 #include "sampling.h"
-#include "spec/setup/plan.h"
+#include "spec/setup/names.h"
+#include "spec/setup/planner.h"
+#include "spec/setup/report.h"
 #include "spec/engine.h"
 #include "speculative.h"
 
@@ -151,26 +153,27 @@ static void report(const common_tree_stats & s) {
 }
 
 static void run(common_params & params) {
-    params.n_parallel                      = 1;
-    params.speculative.tree.has_own_chains = false;
-    common_tree_setup(params);
-
-    if (!params.speculative.tree.enabled) {
-        throw std::invalid_argument("a draft is needed: pass one with -md DRAFT.gguf, use the target's head with "
-                                    "--spec-type draft-mtp, or lookup alone with --spec-tree-budget auto");
-    }
-
-    const auto limits =
-        common_speculative_get_output_limits(params.n_batch, 1, common_speculative_n_max(&params.speculative));
-
-    params.n_outputs_max         = limits.total;
-    params.n_outputs_max_per_seq = limits.per_seq;
+    params.n_parallel = 1;
 
     // trees reduce their logits on the device by themselves
     params.sampling.backend_sampling = false;
 
     llama_backend_init();
     llama_numa_init(params.numa);
+
+    common_spec_caller caller;
+    caller.is_default = common_spec_is_left_open(params.speculative);
+    caller.head_path  = caller.is_default ? common_models_fetch_head(params) : "";
+
+    const common_spec_plan plan = common_spec_make_plan(params, caller);
+
+    for (const std::string & warning : plan.warnings) {
+        LOG_WRN("%s\n", warning.c_str());
+    }
+    if (plan.sources.empty()) {
+        throw std::invalid_argument("no source of guesses is left on: this program always speculates");
+    }
+    common_spec_apply(plan, params);
 
     const auto target = common_init_from_params(params);
     if (!target->context()) {
@@ -179,11 +182,9 @@ static void run(common_params & params) {
 
     common_params params_dft = common_base_params_to_speculative(params);
 
-    const auto   draft = common_speculative_init_from_params(params_dft, target->model(), target->context());
-    const auto & types = params.speculative.types;
+    const auto draft = common_speculative_init_from_params(params_dft, target->model(), target->context());
 
-    if (!draft->context() &&
-        (params.speculative.has_dft() || std::count(types.begin(), types.end(), COMMON_SPECULATIVE_TYPE_DRAFT_MTP))) {
+    if (plan.drafter && !draft->context()) {
         throw std::runtime_error("the draft '" + params_dft.model.path + "' cannot be used");
     }
 
@@ -199,6 +200,11 @@ static void run(common_params & params) {
     }
 
     common_tree_engine engine(params.speculative, text.ctx, draft->context());
+
+    for (const std::string & line : common_spec_report(params, text.ctx)) {
+        LOG_INF("%s\n", line.c_str());
+    }
+    common_log_flush(common_log_main());
 
     engine.begin(0, params.sampling.seed, common_sampler_get(text.sampler));
     read_prompt(text, engine);

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tools.worktree.gitrepo import Repo, WorktreeError
 
-# Work trees store this line and are read by it. Whatever follows it on the line is ignored.
+# Work trees store this line and are read by it.
 _HEADING = "# Links to the project's own files"
 
 

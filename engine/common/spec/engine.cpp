@@ -1,12 +1,10 @@
 #include "engine.h"
 
-static constexpr int32_t SYNTH_BUDGET = 23;
-
 static std::vector<common_tree_source_ptr> make_sources(const common_tree_env & env) {
     auto sources = common_tree_sources(env);
 
     if (env.params.has_synth() && !sources.empty()) {
-        sources[0] = common_tree_source_synth(std::move(sources[0]));
+        sources[0] = common_tree_source_synth(env, std::move(sources[0]));
     }
     return sources;
 }
@@ -43,15 +41,10 @@ common_tree_round::sample_fn common_tree_engine::steered(const sample_fn & sampl
     };
 }
 
-bool common_tree_engine::round(std::vector<common_tree_request> requests,
-                               const sample_fn &                sample,
-                               const emit_fn &                  emit,
-                               const wait_fn &                  wait) {
-    for (common_tree_request & r : requests) {
-        if (synth && r.budget.value_or(params.budget) == COMMON_TREE_BUDGET_AUTO) {
-            r.budget = SYNTH_BUDGET;
-        }
-    }
+bool common_tree_engine::round(const std::vector<common_tree_request> & requests,
+                               const sample_fn &                        sample,
+                               const emit_fn &                          emit,
+                               const wait_fn &                          wait) {
     return common_tree_round::round(requests, steered(sample), emit, wait);
 }
 

@@ -8,18 +8,18 @@
 
 class common_tree_engine : public common_tree_round {
   public:
-    // ctx_dft runs the draft, and has been through common_tree_prepare_draft(); it may be null.
+    // The settings have their plan. ctx_dft runs its drafter, and may be null.
     common_tree_engine(const common_params_speculative & params, llama_context * ctx_tgt, llama_context * ctx_dft);
 
-    // As in common_tree_round. Synthetic acceptance replaces the sampled tokens, and takes a budget of 23 for 'auto'.
+    // As in common_tree_round. Synthetic acceptance replaces the sampled tokens.
 
     // A request that names a seed repeats. One that does not gets noise, if its sampler chain is given.
     void begin(llama_seq_id seq_id, uint32_t seed, llama_sampler * chain = nullptr);
 
-    bool round(std::vector<common_tree_request> requests,
-               const sample_fn &                sample,
-               const emit_fn &                  emit,
-               const wait_fn &                  wait = nullptr);
+    bool round(const std::vector<common_tree_request> & requests,
+               const sample_fn &                        sample,
+               const emit_fn &                          emit,
+               const wait_fn &                          wait = nullptr);
 
     bool verify(const std::vector<common_tree_request> & requests) { return round(requests, nullptr, nullptr); }
 

@@ -3,6 +3,7 @@
 #include "llama-tree.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 // Separate caches share a pass only if their sequences are consecutive. Gaps up to this wide are filled.
@@ -17,35 +18,49 @@ void common_tree_stats::count(size_t n_drafted, size_t n_accepted) {
     histogram[n_accepted]++;
 }
 
-// the most drafted tokens that a target without trees can take back
-static int32_t rollback_limit(llama_context * ctx) {
+static bool is_recurrent(const llama_context * ctx) {
+    return llama_model_is_hybrid(llama_get_model(ctx)) || llama_model_is_recurrent(llama_get_model(ctx));
+}
+
+// as many drafted tokens as the target can take back
+static int32_t ordinary_limit(llama_context * ctx) {
     const llama_model * model = llama_get_model(ctx);
 
-    const bool is_recurrent = llama_model_is_hybrid(model) || llama_model_is_recurrent(model);
-
-    if (!llama_get_memory(ctx) || llama_model_has_encoder(model) || (is_recurrent && llama_n_rs_seq(ctx) == 0)) {
-        throw std::invalid_argument(llama_tree_refusal(ctx));
+    if (const char * refusal = llama_tree_refusal(ctx)) {
+        if (!llama_get_memory(ctx) || llama_model_has_encoder(model) ||
+            (is_recurrent(ctx) && llama_n_rs_seq(ctx) == 0)) {
+            throw std::invalid_argument(refusal);
+        }
+    } else if (!llama_model_composes_trees(model)) {
+        return -1;
     }
-    return is_recurrent ? llama_n_rs_seq(ctx) : LLAMA_TREE_MAX_NODES - 1;
+    return is_recurrent(ctx) ? llama_n_rs_seq(ctx) : LLAMA_TREE_MAX_NODES - 1;
+}
+
+static common_tree_terrain terrain_of(const common_tree_env & env) {
+    llama_context * ctx = env.ctx_tgt;
+
+    return { env.on_gpu(), env.on_gpu() && llama_model_placement(llama_get_model(ctx)).n_bytes_host == 0,
+             llama_tree_refusal(ctx) || llama_n_ctx_seq(ctx) == llama_n_ctx(ctx) };
 }
 
 common_tree_round::common_tree_round(const common_tree_env & env, std::vector<common_tree_source_ptr> sources) :
-    params(env.params.tree),
     ctx(env.ctx_tgt),
+    plan(env.plan()),
     has_trees(!llama_tree_refusal(ctx)),
-    on_gpu(env.on_gpu()),
-    ragged(!has_trees || llama_n_ctx_seq(ctx) == llama_n_ctx(ctx)),
+    terrain(terrain_of(env)),
     n_kv_step(env.n_kv_step()),
+    n_ordinary(ordinary_limit(ctx)),
     panel(env, std::move(sources)),
-    measuring(panel, on_gpu, ragged),
+    measuring(panel, terrain),
     pass(ctx) {
-    const int32_t n_chain = panel.size() > 0 ? std::min(panel.info(0).n_depth, params.n_depth_max) : 0;
+    budget_max = std::min(plan.budget_max, has_trees ? INT32_MAX : n_ordinary);
 
-    n_nodes_max = 1 + std::min({ params.budget == 0 ? n_chain : params.budget_max(), (int32_t) llama_n_ubatch(ctx) - 1,
-                                 has_trees ? LLAMA_TREE_MAX_NODES - 1 : rollback_limit(ctx) });
-
-    if (has_trees && !llama_tree_reserve(ctx, n_nodes_max)) {
-        throw std::runtime_error(string_format("no memory for trees of %d nodes: lower the budget", n_nodes_max));
+    if (plan.budget == 0) {
+        budget_max = std::min(budget_max, panel.size() > 0 ? panel.info(0).n_depth : 0);
+    }
+    if (has_trees && !llama_tree_reserve(ctx, plan.n_nodes())) {
+        throw std::runtime_error(string_format("no memory for trees of %d nodes: lower the budget", plan.n_nodes()));
     }
 }
 
@@ -53,7 +68,7 @@ common_tree_round::~common_tree_round() {
     if (has_trees) {
         llama_tree_reserve(ctx, 0);
     }
-    for (size_t i = 0; !has_trees && pending && i < walks.size(); ++i) {
+    for (size_t i = 0; is_ordinary && pending && i < walks.size(); ++i) {
         llama_memory_seq_rm(llama_get_memory(ctx), walks[i].request.seq_id, walks[i].request.pos, -1);
     }
 }
@@ -124,12 +139,10 @@ void common_tree_round::observe(const common_batch & seen, const std::function<l
     }
 }
 
-void common_tree_round::observe(llama_seq_id        seq_id,
-                                llama_pos           pos,
-                                int32_t             n_tokens,
-                                llama_pos           pos_end,
-                                const llama_token * tokens) {
-    const common_tree_run run = common_tree_run::of_batch(seq_id, pos, n_tokens, pos_end, tokens);
+void common_tree_round::observe(llama_seq_id seq_id, llama_pos pos, const llama_tokens & tokens, llama_pos pos_end) {
+    common_tree_run run = { seq_id, pos, pos_end, tokens, std::vector<int32_t>(tokens.size()) };
+
+    std::iota(run.rows.begin(), run.rows.end(), 0);
 
     for (size_t s = 0; s < panel.size(); ++s) {
         panel.observe(s, { run }, common_tree_phase::PROMPT);
@@ -139,8 +152,8 @@ void common_tree_round::observe(llama_seq_id        seq_id,
 // a source's pass costs what its weights take to read, and something for its launches
 static common_tree_nominal_costs nominal_costs(const common_tree_panel & panel,
                                                const llama_model *       target,
-                                               bool                      on_gpu) {
-    common_tree_nominal_costs costs = { on_gpu ? 0.012 : 0.3, {} };
+                                               bool                      is_wide) {
+    common_tree_nominal_costs costs = { is_wide ? 0.012 : 0.3, {} };
 
     for (size_t s = 0; s < panel.size(); ++s) {
         const llama_model * model = panel.context(s) ? llama_get_model(panel.context(s)) : nullptr;
@@ -158,9 +171,9 @@ void common_tree_round::begin(llama_seq_id seq_id, bool repeats) {
     panel.begin(seq_id);
     measuring.begin();
 
-    if (repeats && llama_tree_inexact(ctx)) {
+    if (repeats && (n_ordinary >= 0 || llama_tree_inexact(ctx))) {
         panel.unlearn();
-        steady.emplace(panel, on_gpu, ragged, nominal_costs(panel, llama_get_model(ctx), on_gpu));
+        steady.emplace(panel, terrain, nominal_costs(panel, llama_get_model(ctx), terrain.is_wide));
         steady_seq_id = seq_id;
     } else if (seq_id == steady_seq_id) {
         steady_seq_id = -1;
@@ -174,8 +187,10 @@ void common_tree_round::open(const std::vector<common_tree_request> & requests) 
 
     grower = requests.size() == 1 && requests[0].seq_id == steady_seq_id ? &*steady : &measuring;
 
+    const int32_t n_pass = std::min<int32_t>(llama_n_ubatch(ctx), plan.n_nodes());
+
     idle.clear();
-    for (size_t i = 1; !ragged && i < requests.size(); ++i) {
+    for (size_t i = 1; !terrain.ragged && i < requests.size(); ++i) {
         const llama_seq_id first = requests[i - 1].seq_id + 1;
         const llama_seq_id end   = requests[i].seq_id;
 
@@ -184,7 +199,7 @@ void common_tree_round::open(const std::vector<common_tree_request> & requests) 
         }
     }
     if (!std::is_sorted(requests.begin(), requests.end(), [](auto & a, auto & b) { return a.seq_id < b.seq_id; }) ||
-        requests.size() + idle.size() > llama_n_ubatch(ctx)) {
+        (int32_t) (requests.size() + idle.size()) > n_pass) {
         idle.clear();
     }
 
@@ -192,34 +207,42 @@ void common_tree_round::open(const std::vector<common_tree_request> & requests) 
     for (size_t i = 0; i < requests.size(); ++i) {
         const common_tree_request & r = requests[i];
 
-        const int32_t budget  = r.budget.value_or(params.budget == 0 ? budget_max() : params.budget);
-        const int32_t n_pass  = std::min<int32_t>(llama_n_ubatch(ctx), has_trees ? LLAMA_TREE_MAX_NODES : INT32_MAX);
+        const int32_t budget  = r.budget.value_or(plan.budget == 0 ? budget_max : plan.budget);
         const int32_t n_share = n_pass / (requests.size() + idle.size());
         const int32_t n_room  = llama_n_ctx_seq(ctx) - r.pos;
-        const int32_t n_nodes = std::min({ budget == COMMON_TREE_BUDGET_AUTO ? INT32_MAX : budget, budget_max(),
+        const int32_t n_nodes = std::min({ budget == COMMON_TREE_BUDGET_AUTO ? INT32_MAX : budget, budget_max,
                                            n_share - 1, n_room - 1, r.n_depth_max > 0 ? INT32_MAX : 0 });
 
         walks[i].request = r;
         walks[i].is_auto = !r.tree && budget == COMMON_TREE_BUDGET_AUTO;
-        walks[i].limits  = { std::max(0, n_nodes), std::min(r.n_depth_max, params.n_depth_max),
-                             has_trees && params.budget != 0 ? INT32_MAX : 1 };
+        walks[i].limits  = { std::max(0, n_nodes), std::min(r.n_depth_max, plan.n_depth_max),
+                             has_trees && plan.budget != 0 ? INT32_MAX : 1,
+                             walks[i].is_auto && is_recurrent(ctx) ? std::max(0, n_ordinary) : 0 };
         walks[i].path    = { 0 };
     }
 }
 
 int32_t common_tree_round::padded_size(const walk & w) const {
     int32_t n = w.tree.nodes.size();
-    for (size_t i = 0; !ragged && i < walks.size(); ++i) {
+    for (size_t i = 0; !terrain.ragged && i < walks.size(); ++i) {
         n = std::max<int32_t>(n, walks[i].tree.nodes.size());
     }
 
     // a tree that falls short of a fixed budget has ever new sizes, and each would cost a graph
-    if (on_gpu && has_trees && walks.size() == 1 && !w.is_auto) {
+    if (terrain.is_wide && has_trees && walks.size() == 1 && !w.is_auto) {
         const auto & sizes = common_tree_costs::sizes();
 
         n = std::min(*std::lower_bound(sizes.begin(), sizes.end(), n), w.limits.n_nodes + 1);
     }
     return std::min<int32_t>(n, std::max<int32_t>(1, llama_n_ctx_seq(ctx) - w.request.pos));
+}
+
+bool common_tree_round::suits_ordinary_batch() const {
+    return std::all_of(walks.begin(), walks.end(), [&](const walk & w) {
+        const int32_t n_drafted = w.tree.nodes.size() - 1;
+
+        return n_drafted <= n_ordinary && w.tree.nodes.back().depth == n_drafted;
+    });
 }
 
 int32_t common_tree_round::decode() {
@@ -231,15 +254,16 @@ int32_t common_tree_round::decode() {
             const auto node = i < (int32_t) tree.nodes.size() ? tree.nodes[i] : common_tree::node{ 0, 0, 1 };
 
             pass.batch.add(node.token, pos + node.depth, seq_id, output);
-            if (has_trees) {
+            if (!is_ordinary) {
                 pass.parents.push_back(node.parent < 0 ? -1 : first + node.parent);
             }
         }
     };
 
     pass.clear();
+    is_ordinary = suits_ordinary_batch();
 
-    auto next_idle = idle.begin();
+    auto next_idle = is_ordinary ? idle.end() : idle.begin();
     for (walk & w : walks) {
         for (; next_idle != idle.end() && *next_idle < w.request.seq_id; ++next_idle) {
             const llama_pos pos = llama_memory_seq_pos_max(llama_get_memory(ctx), *next_idle) + 1;
@@ -248,10 +272,12 @@ int32_t common_tree_round::decode() {
         }
 
         w.first_row = pass.batch.size();
-        add(w.tree, padded_size(w), w.request.seq_id, w.request.pos, true);
+        add(w.tree, is_ordinary ? w.tree.nodes.size() : padded_size(w), w.request.seq_id, w.request.pos, true);
     }
 
-    return has_trees ? pass.run(n_kv_step, LLAMA_TOP_LOGITS_MAX, false) : pass.run(0, 0, false);
+    static const int tune = getenv("TUNE") ? atoi(getenv("TUNE")) : 0;  // TEMP
+    return pass.run(has_trees && !(is_ordinary && (tune & 2)) ? n_kv_step : 0,
+                    is_ordinary && !(tune & 1) ? 0 : LLAMA_TOP_LOGITS_MAX, false);
 }
 
 // false if the cache has no room
@@ -273,8 +299,8 @@ bool common_tree_round::verify() {
         }
     }
 
-    for (const llama_seq_id seq_id : idle) {
-        llama_tree_commit(ctx, seq_id, -1);
+    for (size_t i = 0; !is_ordinary && i < idle.size(); ++i) {
+        llama_tree_commit(ctx, idle[i], -1);
     }
     return true;
 }
@@ -322,7 +348,7 @@ int32_t common_tree_round::step(size_t i, llama_token token) {
 
 void common_tree_round::keep(size_t i, size_t n_keep) {
     auto & path = walks.at(i).path;
-    path.resize(std::min(path.size(), n_keep));
+    path.resize(std::min(path.size(), std::max<size_t>(n_keep, is_ordinary && is_recurrent(ctx))));
 }
 
 void common_tree_round::commit() {
@@ -339,8 +365,8 @@ void common_tree_round::commit() {
     for (walk & w : walks) {
         const common_tree_request & r = w.request;
 
-        w.is_lost = has_trees ? !llama_tree_commit(ctx, r.seq_id, w.path.empty() ? -1 : w.path.back()) :
-                                !llama_memory_seq_rm(llama_get_memory(ctx), r.seq_id, r.pos + w.path.size(), -1);
+        w.is_lost = !is_ordinary ? !llama_tree_commit(ctx, r.seq_id, w.path.empty() ? -1 : w.path.back()) :
+                                   !llama_memory_seq_rm(llama_get_memory(ctx), r.seq_id, r.pos + w.path.size(), -1);
         if (w.is_lost) {
             llama_memory_seq_rm(llama_get_memory(ctx), r.seq_id, -1, -1);
             panel.remove(r.seq_id, -1, -1);
@@ -357,8 +383,14 @@ void common_tree_round::commit() {
 
     const int64_t t_commit_us = ggml_time_us() - t_start;
 
+    // as the grower counts them, though an ordinary batch has no padding
+    int32_t n_nodes = idle.size() * padded_size(walks[0]);
+    for (const walk & w : walks) {
+        n_nodes += padded_size(w);
+    }
+
     grower->observe(runs, walks);
-    grower->learn(walks, pass.batch.size(), t_verify_us + t_commit_us);
+    grower->learn(walks, n_nodes, t_verify_us + t_commit_us);
 
     stats.t_walk_us += t_start - t_verified_us;
     stats.t_commit_us += ggml_time_us() - t_start;

@@ -2,7 +2,7 @@
 
 // A round drafts, grows a tree per sequence, verifies all trees in one target pass, walks each with the request's own
 // sampler, and commits the walked paths. Only sampled tokens are emitted, so the text is the target's own.
-// On a target that refuses trees, each tree is a chain in an ordinary batch, and the commit removes its rest.
+// Where the target refuses trees, or has to compose them, chains go in an ordinary batch, and the commit removes their rest.
 //
 // Errors are exceptions, and are the target's or the caller's, never a source's. After one, no tree is pending.
 
@@ -35,12 +35,8 @@ class common_tree_round {
     // Call after each batch that the target decodes outside a round. pos_end says where a sequence's prompt will end.
     void observe(const common_batch & batch, const std::function<llama_pos(llama_seq_id)> & pos_end);
 
-    // The same for consecutive tokens of one sequence. Without the tokens, only a DFlash draft can read them.
-    void observe(llama_seq_id        seq_id,
-                 llama_pos           pos,
-                 int32_t             n_tokens,
-                 llama_pos           pos_end,
-                 const llama_token * tokens = nullptr);
+    // the same for a batch of consecutive tokens of one sequence
+    void observe(llama_seq_id seq_id, llama_pos pos, const llama_tokens & tokens, llama_pos pos_end);
 
     // The sequence starts a new request. If that has to repeat and a tree's shape can change the bits, its trees depend
     // on neither the clock nor earlier requests, for as long as it runs alone.
@@ -69,7 +65,7 @@ class common_tree_round {
     // Goes down to the child that holds the sampled token and returns its row, or -1 at the end of the walk.
     int32_t step(size_t i, llama_token token);
 
-    // shortens a walk to its first n_keep nodes; 0 drops the tree
+    // Shortens a walk to its first n_keep nodes. 0 drops the tree, but for a root that a recurrent state has taken in.
     void keep(size_t i, size_t n_keep);
 
     // If the backend fails a path, this commits the others, marks that walk as lost, and throws.
@@ -87,27 +83,25 @@ class common_tree_round {
 
     bool is_pending() const { return pending; }
 
-    int32_t budget_max() const { return n_nodes_max - 1; }
-
-  protected:
-    const common_params_speculative_tree params;
-
   private:
     void open(const std::vector<common_tree_request> & requests);
     bool verify();
     void walk_trees(const sample_fn & sample, const emit_fn & emit);
 
     int32_t padded_size(const walk & w) const;
+    bool    suits_ordinary_batch() const;
     int32_t decode();
 
     llama_context * ctx;
 
-    const bool     has_trees;
-    const bool     on_gpu;
-    const bool     ragged;  // whether trees of different sizes can share a pass
-    const uint32_t n_kv_step;
+    const common_spec_plan plan;
 
-    int32_t n_nodes_max;  // per tree, root included
+    const bool                has_trees;
+    const common_tree_terrain terrain;
+    const uint32_t            n_kv_step;
+    const int32_t n_ordinary;  // the longest chain for an ordinary batch; -1 if even a root is better off as a tree
+
+    int32_t budget_max;
 
     common_tree_panel  panel;
     common_tree_grower measuring;
@@ -124,6 +118,7 @@ class common_tree_round {
     bool                      pending = false;
 
     // of the current round
+    bool    is_ordinary   = false;
     int64_t t_verify_us   = 0;
     int64_t t_verified_us = 0;
 

@@ -2,6 +2,10 @@
 
 // Synthetic acceptance, for timing rounds on weights that guess nothing: a source that makes another look sure of its
 // best chain, and a sampler that follows that chain at set rates. The text is not valid.
+//
+// Under a fixed budget, walks have the mean length that is set, whatever the tree. Under 'auto' that would reward the
+// smallest tree. There each guess is right with one chance, at any depth: that which gives the length to a chain of
+// --spec-draft-n-max tokens, or else of 3, or of the source's whole depth if 3 are too few.
 
 #include "spec/sources/source.h"
 #include "walk.h"
@@ -9,7 +13,7 @@
 #include <random>
 
 // runs `inner`, so that drafting costs what it would
-common_tree_source_ptr common_tree_source_synth(common_tree_source_ptr inner);
+common_tree_source_ptr common_tree_source_synth(const common_tree_env & env, common_tree_source_ptr inner);
 
 class common_tree_synth_sampler {
   public:
@@ -26,6 +30,8 @@ class common_tree_synth_sampler {
 
     // the chance to accept one more token, by the length of the chain, then by depth
     std::vector<std::vector<double>> probs;
+
+    const std::vector<double> probs_auto;  // by depth
 
     std::vector<std::mt19937> rngs;  // by sequence
 };

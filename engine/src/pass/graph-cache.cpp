@@ -37,10 +37,12 @@ void llama_graph_cache::lease::trade() {
     }
 }
 
-llama_graph_cache::entry & llama_graph_cache::get(const llama_ubatch & ubatch, uint32_t n_outputs) {
-    std::vector<uint32_t> shape = { ubatch.n_tokens, ubatch.n_seqs, n_outputs, ubatch.is_tree(),
-                                    ubatch.token != nullptr };
-    shape.insert(shape.end(), ubatch.seq_id_unq, ubatch.seq_id_unq + ubatch.n_seqs_unq);
+llama_graph_cache::entry & llama_graph_cache::get(const llama_ubatch & ubatch, uint32_t n_outputs, bool kv_unified) {
+    std::vector<uint32_t> shape = { ubatch.n_tokens, ubatch.n_seqs,    ubatch.n_seqs_unq,
+                                    n_outputs,       ubatch.is_tree(), ubatch.token != nullptr };
+    if (ubatch.binds_seq_ids(kv_unified)) {
+        shape.insert(shape.end(), ubatch.seq_id_unq, ubatch.seq_id_unq + ubatch.n_seqs_unq);
+    }
 
     const auto found = std::find_if(entries.begin(), entries.end(), [&](const entry & e) { return e.shape == shape; });
     if (found != entries.end()) {
@@ -103,7 +105,7 @@ llama_graph_cache::lease llama_context::graph_lease(const llama_ubatch & ubatch)
     // the backend of a tensor split remembers the views of only its latest graph
     const bool keeps = ubatch.n_kv_step() > 0 && model.split_mode() != LLAMA_SPLIT_MODE_TENSOR;
 
-    llama_graph_cache::entry * e = keeps ? &graph_cache.get(ubatch, n_outputs) : nullptr;
+    llama_graph_cache::entry * e = keeps ? &graph_cache.get(ubatch, n_outputs, cparams.kv_unified) : nullptr;
 
     if (e && !e->sched && !has_room(backend_ptrs)) {
         graph_cache.drop_latest();
@@ -118,6 +120,11 @@ llama_graph_cache::lease llama_context::graph_lease(const llama_ubatch & ubatch)
                                               /*parallel =*/false, cparams.op_offload));
 
         ggml_backend_sched_set_copy_callback(e->sched.get(), sched_copy_experts, this);
+
+        // a pipeline's graphs overlap in time
+        if (!cparams.pipeline_parallel) {
+            ggml_backend_sched_share_buffers(e->sched.get(), sched.get());
+        }
     }
 
     return { graph_cache, e, sched, gf_res_prev[n_outputs > 0], gf_res_prev_active };

@@ -9,7 +9,8 @@
 // Graphs of recurring shapes, see llama_batch_ext_keep_graph().
 //
 // A scheduler holds one allocated graph, so each shape gets a scheduler of its own. Changing between shapes then
-// rebuilds nothing, and a backend that captures graphs finds each one where it left it.
+// rebuilds nothing, and a backend that captures graphs finds each one where it left it. Only one graph runs at a time,
+// so all use the compute buffers of the context's scheduler, and cost a device next to no memory.
 class llama_graph_cache {
   public:
     struct entry {
@@ -43,19 +44,19 @@ class llama_graph_cache {
     };
 
     // evicts the entries that were unused the longest, to stay within the limits
-    entry & get(const llama_ubatch & ubatch, uint32_t n_outputs);
+    entry & get(const llama_ubatch & ubatch, uint32_t n_outputs, bool kv_unified);
 
     // takes back a new entry of get()
     void drop_latest() { entries.pop_front(); }
 
     void clear();
 
-    // of the compute buffers on one backend, and for the CPU also of the graphs and their schedulers
+    // of the compute buffers that are their own on one backend, and for the CPU also of the graphs and their schedulers
     size_t size(ggml_backend_t backend) const;
 
   private:
-    static constexpr size_t MAX_ENTRIES = 24;
-    static constexpr size_t MAX_BYTES   = 512u << 20;
+    static constexpr size_t MAX_ENTRIES = 48;
+    static constexpr size_t MAX_BYTES   = 256u << 20;  // of buffers that could not be shared
 
     std::list<entry> entries;  // the latest first
 };

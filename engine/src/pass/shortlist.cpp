@@ -173,18 +173,6 @@ double list_for_p(const front &            f,
 
 }  // namespace
 
-int32_t llama_sampler_shortlist(llama_sampler * chain, llama_context * ctx, int32_t i, llama_token_data * candidates) {
-    const llama_top_logits top = llama_get_top_logits_ith(ctx, i);
-
-    if (const front f(chain); top.k == 0 || !f.top_k || !serves_top_k(f, top)) {
-        return 0;
-    }
-
-    const list_type list = list_of(top);
-
-    return std::copy(list.begin(), list.end(), candidates) - candidates;
-}
-
 llama_token_data_array llama_sampler_candidates(llama_sampler * chain, llama_context * ctx, int32_t i) {
     static thread_local list_type list;
 

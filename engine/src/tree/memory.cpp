@@ -10,19 +10,15 @@
 
 #include <algorithm>
 #include <bitset>
+#include <map>
+#include <set>
 #include <typeinfo>
 
 static_assert(LLAMA_TREE_MAX_NODES == GGML_TREE_MAX_NODES, "the limits must agree");
 
 static constexpr llama_pos NO_ROOT = INT32_MAX;
 
-// the composed ops cannot follow a split of the heads or of the vocabulary
-static std::string split_refusal(const llama_model & model) {
-    if (model.split_mode() != LLAMA_SPLIT_MODE_TENSOR || model.devices.empty()) {
-        return {};
-    }
-
-    ggml_backend_dev_t     device = model.devices[0].dev;
+static bool has_tree_ops(const llama_model & model, ggml_backend_dev_t device) {
     const ggml_context_ptr ctx(ggml_init({ 2 * ggml_tensor_overhead(), nullptr, /*.no_alloc =*/true }));
 
     bool runs = ggml_backend_dev_supports_op(
@@ -32,7 +28,29 @@ static std::string split_refusal(const llama_model & model) {
     for (uint32_t il = 0; llama_tree_record::supports(model.arch) && il < model.hparams.n_layer(); ++il) {
         runs &= !model.layers[il].ssm_conv1d || llama_tree_record::runs_fused(model, il, device);
     }
-    return runs ? "" : format("trees under split mode 'tensor' need ops that %s lacks", ggml_backend_dev_name(device));
+    return runs;
+}
+
+bool llama_memory_tree::composes(const llama_model & model) {
+    if (!llama_tree_record::refusal(model).empty()) {
+        return false;
+    }
+
+    std::set<ggml_backend_dev_t> devices = { model.dev_output() };
+    for (uint32_t il = 0; il < model.hparams.n_layer(); ++il) {
+        devices.insert(model.dev_layer(il));
+    }
+    return std::any_of(devices.begin(), devices.end(), [&](auto device) { return !has_tree_ops(model, device); });
+}
+
+// the composed ops cannot follow a split of the heads or of the vocabulary
+static std::string split_refusal(const llama_model & model) {
+    if (model.split_mode() != LLAMA_SPLIT_MODE_TENSOR || model.devices.empty() ||
+        has_tree_ops(model, model.devices[0].dev)) {
+        return {};
+    }
+    return format("trees under split mode 'tensor' need ops that %s lacks",
+                  ggml_backend_dev_name(model.devices[0].dev));
 }
 
 std::string llama_memory_tree::refusal(const llama_model & model) {
@@ -79,10 +97,10 @@ std::string llama_memory_tree::refusal(const llama_context & lctx) {
     return {};
 }
 
-llama_memory_tree::llama_memory_tree(llama_context & lctx, uint32_t n_nodes_max, bool fused) :
+llama_memory_tree::llama_memory_tree(llama_context & lctx, uint32_t n_nodes, bool fused) :
     fused(fused),
     cparams(lctx.get_cparams()),
-    n_nodes_max(n_nodes_max),
+    n_reserved(n_nodes),
     hybrid(dynamic_cast<llama_memory_hybrid *>(lctx.get_memory())),
     iswa(dynamic_cast<llama_kv_cache_iswa *>(lctx.get_memory())),
     trees(cparams.n_seq_max),
@@ -91,7 +109,7 @@ llama_memory_tree::llama_memory_tree(llama_context & lctx, uint32_t n_nodes_max,
 
     if (hybrid) {
         caches = { hybrid->get_mem_attn() };
-        record = std::make_unique<llama_tree_record>(lctx, *hybrid->get_mem_recr(), n_nodes_max, fused);
+        record = std::make_unique<llama_tree_record>(lctx, *hybrid->get_mem_recr(), n_nodes, fused);
     } else if (iswa) {
         caches = { iswa->get_base(), iswa->get_swa() };
 
@@ -144,12 +162,48 @@ std::string llama_memory_tree::check(const llama_batch_ext & batch) const {
             return format("entry %d is at position %d, not one past its parent", i, node.pos[0]);
         }
 
-        if ((uint32_t) (i - root) >= std::min(n_nodes_max, cparams.n_ubatch)) {
-            return format("the tree of sequence %d has more nodes than were reserved (%u) or than n_ubatch (%u)",
-                          seq_id, n_nodes_max, cparams.n_ubatch);
+        if ((uint32_t) (i - root) >= std::min<uint32_t>(LLAMA_TREE_MAX_NODES, cparams.n_ubatch)) {
+            return format("the tree of sequence %d has more nodes than %d or than n_ubatch (%u)", seq_id,
+                          LLAMA_TREE_MAX_NODES, cparams.n_ubatch);
         }
     }
+    if (find_places(batch).empty()) {
+        return format("these trees and the pending ones have more nodes than were reserved (%d)", n_reserved);
+    }
     return {};
+}
+
+static int32_t tree_size_at(const llama_batch_ext & batch, size_t root) {
+    int32_t n = 1;
+    while (root + n < batch.tokens.size() && batch.tokens[root + n].parent >= 0) {
+        n++;
+    }
+    return n;
+}
+
+std::vector<int32_t> llama_memory_tree::find_places(const llama_batch_ext & batch) const {
+    std::map<int32_t, int32_t> taken;  // from where to where
+    for (const seq_tree & tree : trees) {
+        if (tree.pending) {
+            taken[tree.place] = tree.place + tree.parent.size();
+        }
+    }
+
+    std::vector<int32_t> places;
+    for (size_t root = 0; root < batch.tokens.size();) {
+        const int32_t n = tree_size_at(batch, root);
+
+        int32_t place = 0;
+        for (auto it = taken.begin(); it != taken.end() && it->first < place + n; ++it) {
+            place = it->second;
+        }
+        if (place + n > n_reserved) {
+            return {};
+        }
+        taken[places.emplace_back(place)] = place + n;
+        root += n;
+    }
+    return places;
 }
 
 bool llama_memory_tree::admit(llama_memory_tree * tree, const llama_batch_ext & batch) {
@@ -180,13 +234,6 @@ llama_memory_context_ptr llama_memory_tree::init_batch(const llama_batch_ext & b
     const auto seq_at = [&](int32_t i) {
         return *batch.tokens[i].seq_ids.begin();
     };
-    const auto size_at = [&](int32_t root) {
-        int32_t n = 1;
-        while (root + n < n_tokens && batch.tokens[root + n].parent >= 0) {
-            n++;
-        }
-        return n;
-    };
 
     // A ubatch takes whole trees, and no more nodes than have the same bits. Separate streams need them of one size and of consecutive sequences.
     std::vector<llama_ubatch> ubatches;
@@ -198,8 +245,8 @@ llama_memory_context_ptr llama_memory_tree::init_batch(const llama_batch_ext & b
         int32_t n_trees = 0;
         bool    equal   = true;
         while (end < n_tokens) {
-            const int32_t n    = size_at(end);
-            const bool    same = n == size_at(first);
+            const int32_t n    = tree_size_at(batch, end);
+            const bool    same = n == tree_size_at(batch, first);
             if (end + n - first > std::min<int32_t>(cparams.n_ubatch, LLAMA_TREE_MAX_NODES) ||
                 (caches[0]->get_n_stream() > 1 && (!same || seq_at(end) != seq_at(first) + n_trees))) {
                 break;
@@ -216,12 +263,16 @@ llama_memory_context_ptr llama_memory_tree::init_batch(const llama_batch_ext & b
         ubatches.back().data->parent = std::move(parent);
     }
 
+    const std::vector<int32_t> places = find_places(batch);
+
+    auto place = places.begin();
     for (const llama_ubatch & ubatch : ubatches) {
         for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
             seq_tree & tree = trees[ubatch.seq_id[i][0]];
             if (ubatch.data->parent[i] < 0) {
-                tree     = {};
-                tree.pos = ubatch.pos[i];
+                tree       = {};
+                tree.pos   = ubatch.pos[i];
+                tree.place = *place++;
             }
             tree.parent.push_back(ubatch.data->parent[i]);
         }

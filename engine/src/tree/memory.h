@@ -25,7 +25,10 @@ class llama_memory_tree {
     static std::string refusal(const llama_model & model);
     static std::string refusal(const llama_context & lctx);
 
-    llama_memory_tree(llama_context & lctx, uint32_t n_nodes_max, bool fused);
+    // see llama_model_composes_trees()
+    static bool composes(const llama_model & model);
+
+    llama_memory_tree(llama_context & lctx, uint32_t n_nodes, bool fused);
     ~llama_memory_tree();
 
     const bool fused;  // false after llama_tree_reserve_composed()
@@ -34,6 +37,9 @@ class llama_memory_tree {
     bool is_composed() const;
 
     bool is_pending(llama_seq_id seq_id) const { return trees[seq_id].pending; }
+
+    // where the record keeps the root of the sequence's tree; the other nodes follow it
+    int32_t place_of(llama_seq_id seq_id) const { return trees[seq_id].place; }
 
     // The cells of the full attention's cache before the root of the sequence's tree, in the order of their positions.
     const std::vector<int32_t> & context_cells(llama_seq_id seq_id);
@@ -70,6 +76,7 @@ class llama_memory_tree {
     struct seq_tree {
         bool                 pending = false;
         llama_pos            pos     = 0;  // of the root
+        int32_t              place   = 0;  // of the root, among the reserved nodes
         std::vector<int32_t> parent;
 
         std::vector<std::vector<uint32_t>> cells;  // by cache, then by node
@@ -81,10 +88,13 @@ class llama_memory_tree {
     // the sequence's cells may change behind the back of context_cells()
     void forget(llama_seq_id seq_id);
 
+    // Where each tree of the batch goes among the reserved nodes, in the batch's order. Empty if there is no room.
+    std::vector<int32_t> find_places(const llama_batch_ext & batch) const;
+
     std::string check(const llama_batch_ext & batch) const;
 
     const llama_cparams & cparams;
-    const uint32_t        n_nodes_max;
+    const int32_t         n_reserved;
 
     llama_memory_hybrid * hybrid;  // the memory, if it is of this kind
     llama_kv_cache_iswa * iswa;

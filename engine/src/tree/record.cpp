@@ -5,6 +5,7 @@
 #include "llama-impl.h"
 #include "llama-memory-recurrent.h"
 #include "llama-model.h"
+#include "memory.h"
 
 #include <algorithm>
 #include <cstring>
@@ -80,12 +81,12 @@ std::string llama_tree_record::split_fault(const llama_model & model) {
     return {};
 }
 
-size_t llama_tree_record::size_per_seq(const llama_model & model, uint32_t n_nodes_max) {
+size_t llama_tree_record::size(const llama_model & model, uint32_t n_nodes) {
     size_t n_layers = 0;
     for (uint32_t il = 0; supports(model.arch) && il < model.hparams.n_layer(); ++il) {
         n_layers += model.hparams.is_recr(il);
     }
-    return n_layers * n_nodes_max * node_size(model.hparams) * sizeof(float);
+    return n_layers * n_nodes * node_size(model.hparams) * sizeof(float);
 }
 
 bool llama_tree_record::runs_fused(const llama_model & model, int32_t il, ggml_backend_dev_t device) {
@@ -141,8 +142,9 @@ llama_tree_record::commit_graph::commit_graph(ggml_backend_t                    
 
 llama_tree_record::llama_tree_record(llama_context &          lctx,
                                      llama_memory_recurrent & recr,
-                                     uint32_t                 n_nodes_max,
+                                     uint32_t                 n_nodes,
                                      bool                     fused) :
+    cparams(lctx.get_cparams()),
     recr(recr),
     bufs(lctx.get_model().no_alloc()),
     layers(recr.s_l.size()),
@@ -165,7 +167,7 @@ llama_tree_record::llama_tree_record(llama_context &          lctx,
         }
 
         ggml_context_ptr ctx  = make_context(n_layer + 1);
-        ggml_tensor *    path = ggml_new_tensor_1d(ctx.get(), GGML_TYPE_I32, N_HEADER + n_nodes_max);
+        ggml_tensor *    path = ggml_new_tensor_1d(ctx.get(), GGML_TYPE_I32, N_HEADER + GGML_TREE_MAX_NODES);
 
         std::vector<ggml_gdn_tree_layer> here;
 
@@ -174,8 +176,9 @@ llama_tree_record::llama_tree_record(llama_context &          lctx,
                 continue;
             }
 
+            // the composed ops write their padding to one more
             ggml_tensor * record =
-                ggml_new_tensor_3d(ctx.get(), GGML_TYPE_F32, node_size(model.hparams), n_nodes_max, lctx.n_seq_max());
+                ggml_new_tensor_3d(ctx.get(), GGML_TYPE_F32, node_size(model.hparams), 1, n_nodes + !backend);
             ggml_format_name(record, "tree_record_l%zu", il);
 
             layers[il] = { here.emplace_back(make_layer(model, il, recr.r_l[il], recr.s_l[il], record)), backend };
@@ -191,9 +194,9 @@ llama_tree_record::llama_tree_record(llama_context &          lctx,
             }
         }
 
-        LLAMA_LOG_INFO("%s: %10s tree record size = %8.2f MiB (%u nodes, %u seqs, %s ops)\n", __func__,
-                       ggml_backend_buffer_name(buf), ggml_backend_buffer_get_size(buf) / 1024.0 / 1024.0, n_nodes_max,
-                       lctx.n_seq_max(), backend ? "fused" : "composed");
+        LLAMA_LOG_INFO("%s: %10s tree record size = %8.2f MiB (%u nodes, %s ops)\n", __func__,
+                       ggml_backend_buffer_name(buf), ggml_backend_buffer_get_size(buf) / 1024.0 / 1024.0, n_nodes,
+                       backend ? "fused" : "composed");
     }
 
     if (!composed_layers.empty()) {
@@ -264,7 +267,7 @@ std::vector<ggml_gdn_tree_span> llama_tree_record::spans(const llama_ubatch & ub
     for (int32_t i = 0; i < (int32_t) ubatch.n_tokens; ++i) {
         if (ubatch.data->parent[i] < 0) {
             const llama_seq_id seq_id = ubatch.seq_id[i][0];
-            result.push_back({ i, 0, state_row(seq_id), seq_id });
+            result.push_back({ i, 0, state_row(seq_id), cparams.tree->place_of(seq_id) });
         }
         result.back().n_nodes++;
     }
@@ -279,8 +282,10 @@ int32_t llama_tree_record::state_row(llama_seq_id seq_id) const {
     return recr.rs_idx[seq_id] * recr.size + recr.cells[tail].src;
 }
 
-ggml_status llama_tree_record::replay(const ggml_gdn_tree_path & header, const std::vector<int32_t> & path) {
-    std::vector<int32_t> & upload = uploads[header.slot];
+ggml_status llama_tree_record::replay(llama_seq_id                 seq_id,
+                                      const ggml_gdn_tree_path &   header,
+                                      const std::vector<int32_t> & path) {
+    std::vector<int32_t> & upload = uploads[seq_id];
     upload.resize(N_HEADER);
     memcpy(upload.data(), &header, sizeof(header));
     upload.insert(upload.end(), path.begin(), path.end());
@@ -307,8 +312,10 @@ bool llama_tree_record::commit(llama_seq_id seq_id, const std::vector<int32_t> &
                  std::find_if(cells.begin(), cells.end(), [](const auto & c) { return c.is_empty(); }) - cells.begin();
     GGML_ASSERT(cell < (int32_t) cells.size());
 
-    if (const ggml_status status = replay({ state_row(seq_id), cell, seq_id, (int32_t) path.size() }, path);
-        status != GGML_STATUS_SUCCESS) {
+    const ggml_gdn_tree_path header = { state_row(seq_id), cell, cparams.tree->place_of(seq_id),
+                                        (int32_t) path.size() };
+
+    if (const ggml_status status = replay(seq_id, header, path); status != GGML_STATUS_SUCCESS) {
         LLAMA_LOG_ERROR("%s: %s; the state of sequence %d is lost\n", __func__, ggml_status_to_string(status), seq_id);
         return false;
     }

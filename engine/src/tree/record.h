@@ -9,9 +9,10 @@
 #include <vector>
 
 class llama_memory_recurrent;
+struct llama_cparams;
 
-// What the Gated DeltaNet layers remember of a pending tree: one update per node. The record is keyed by sequence,
-// because a sequence's recurrent cell can move between the verification and the commit.
+// What the Gated DeltaNet layers remember of a pending tree: one update per node. The sequences share one pool of
+// nodes, see llama_memory_tree::place_of(). To the ops, each node of the pool begins a slot, which runs on into the next.
 class llama_tree_record {
   public:
     static bool supports(llm_arch arch);
@@ -25,10 +26,10 @@ class llama_tree_record {
     // whether the device has the ops of ggml-tree.h for a recurrent layer
     static bool runs_fused(const llama_model & model, int32_t il, ggml_backend_dev_t device);
 
-    static size_t size_per_seq(const llama_model & model, uint32_t n_nodes_max);
+    static size_t size(const llama_model & model, uint32_t n_nodes);
 
-    // A layer uses the ops of ggml-tree.h if `fused` and its device has them, and llama-tree-composed.h otherwise.
-    llama_tree_record(llama_context & lctx, llama_memory_recurrent & recr, uint32_t n_nodes_max, bool fused);
+    // A layer uses the ops of ggml-tree.h if `fused` and its device has them, and composed/delta-net.h otherwise.
+    llama_tree_record(llama_context & lctx, llama_memory_recurrent & recr, uint32_t n_nodes, bool fused);
 
     // As ggml_gated_delta_net_tree(), on the trees of the graph's ubatch. Creates `topology` if it is null and needed.
     ggml_tensor * build_layer(const llm_graph_context & graph,
@@ -56,7 +57,7 @@ class llama_tree_record {
 
     std::vector<ggml_gdn_tree_span> spans(const llama_ubatch & ubatch) const;
 
-    ggml_status replay(const ggml_gdn_tree_path & header, const std::vector<int32_t> & path);
+    ggml_status replay(llama_seq_id seq_id, const ggml_gdn_tree_path & header, const std::vector<int32_t> & path);
 
     // The commit graph of the fused layers on one device. It bypasses the scheduler, so it disturbs no other graph.
     struct commit_graph {
@@ -71,6 +72,7 @@ class llama_tree_record {
         ggml_tensor *    path;
     };
 
+    const llama_cparams &    cparams;
     llama_memory_recurrent & recr;
     llama_memory_bufs        bufs;
 

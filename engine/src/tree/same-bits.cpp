@@ -122,9 +122,7 @@ static std::string lasting_reason(const llama_context & lctx) {
 }
 
 void llama_context::tree_check_bits() {
-    if (!model.no_alloc()) {
-        inexact = moe_cache ? "the experts move between devices" : lasting_reason(*this);
-    }
+    inexact = moe_cache ? "the experts move between devices" : lasting_reason(*this);
 
     if (inexact.empty()) {
         cparams.same_bits = cparams.fused_kv_rows = attention_cache(memory.get())->orders_keys = true;

@@ -5,6 +5,9 @@
 static constexpr const char * ACCEPTED = "accepted_prediction_tokens";
 static constexpr const char * REJECTED = "rejected_prediction_tokens";
 
+// about 262,144 tokens, which no reply exceeds
+static constexpr size_t N_BYTES_MAX = 1 << 20;
+
 static json member(const json & object, const char * key) {
     return object.is_object() && object.contains(key) ? object.at(key) : json();
 }
@@ -29,6 +32,9 @@ llama_tokens server_prediction_tokens(const llama_vocab * vocab, const json & pr
             require(member(part, "text").is_string());
             text += part.at("text").get<std::string>();
         }
+    }
+    if (text.size() > N_BYTES_MAX) {
+        throw std::invalid_argument(string_format("it has %zu bytes, and the limit is %zu", text.size(), N_BYTES_MAX));
     }
     return common_tokenize(vocab, text, /*add_special =*/false, /*parse_special =*/true);
 }

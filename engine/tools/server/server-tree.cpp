@@ -5,14 +5,14 @@
 #include "sampling.h"
 #include "server-slot-sched.h"
 #include "server-task.h"
-#include "spec/setup/plan.h"
+#include "spec/setup/choose.h"
+#include "spec/setup/report.h"
 #include "spec/engine.h"
 #include "speculative.h"
 
 #include <algorithm>
 #include <cmath>
 #include <set>
-#include <deque>
 #include <utility>
 
 static void count(server_tree_slot & slot, const common_tree_walk & walk) {
@@ -32,12 +32,10 @@ bool server_tree_round(common_tree_engine &                                     
                        llama_context *                                            ctx,
                        std::vector<server_tree_slot> &                            slots,
                        const std::function<void(const std::function<void()> &)> & wait) {
-    std::deque<llama_tokens>         texts;  // without their images
     std::vector<common_tree_request> requests;
 
     for (const server_tree_slot & slot : slots) {
-        const llama_tokens & history =
-            slot.tokens.has_mtmd ? texts.emplace_back(slot.tokens.get_text_tokens()) : slot.tokens.get_tokens();
+        const llama_tokens & history = slot.tokens.get_tokens_with_media();
 
         requests.push_back({ slot.id, slot.sampled, slot.tokens.pos_next(), history.data(), (int32_t) history.size(),
                              slot.n_draft_max, slot.params.sampling.temp, slot.params.tree_budget, nullptr,
@@ -120,85 +118,47 @@ std::vector<llama_token_data> server_top_probabilities(llama_context * ctx,
     return result;
 }
 
-static std::string source_name(common_speculative_type type) {
-    const std::string name = common_speculative_type_to_str(type);
-
-    return string_starts_with(name, "ngram")            ? "ngram" :
-           type == COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE ? "draft" :
-           type == COMMON_SPECULATIVE_TYPE_DRAFT_MTP    ? "mtp" :
-           type == COMMON_SPECULATIVE_TYPE_DRAFT_EAGLE3 ? "eagle3" :
-                                                          "dflash";
-}
-
-static size_t compute_bytes(const llama_context * ctx) {
-    size_t n_bytes = 0;
-    for (const auto & [buft, size] : llama_get_memory_breakdown(ctx)) {
-        n_bytes += size.compute;
-    }
-    return n_bytes;
-}
-
-void server_speculation::describe(const common_params &      params,
+void server_speculation::describe(common_params              params,
                                   const common_tree_engine * engine,
-                                  int32_t                    n_chain,
+                                  bool                       has_chains,
                                   llama_context *            ctx_tgt,
                                   llama_context *            ctx_dft) {
-    server_speculation blank;
-    blank.n_bytes = n_bytes;
-    *this         = blank;
+    if (!engine && !has_chains) {
+        common_spec_plan off = common_spec_plain(params);
 
-    if (engine) {
-        mode       = "tree";
-        budget     = params.speculative.tree.budget;
-        budget_max = engine->budget_max();
-        window     = params.speculative.tree.window;
-        lookup     = params.speculative.tree.lookup;
-        drafts     = engine->sources().contexts();
-
-        for (size_t s = 0; s < engine->sources().size(); ++s) {
-            sources.push_back(engine->sources().info(s).name);
-        }
-    } else if (n_chain > 0) {
-        mode   = "chain";
-        budget = budget_max = n_chain;
-        drafts.assign(ctx_dft != nullptr, ctx_dft);
-
-        for (const common_speculative_type type : params.speculative.types) {
-            if (type != COMMON_SPECULATIVE_TYPE_NONE &&
-                std::find(sources.begin(), sources.end(), source_name(type)) == sources.end()) {
-                sources.push_back(source_name(type));
-            }
-        }
+        off.advice              = params.speculative.plan->advice;
+        params.speculative.plan = std::make_shared<const common_spec_plan>(off);
+    }
+    for (const std::string & line : common_spec_report(params, ctx_tgt)) {
+        SRV_INF("%s\n", line.c_str());
     }
 
-    if (mode == "chain") {
-        inexact = "chains are verified in ordinary batches";
-    } else if (const char * reason = llama_tree_inexact(ctx_tgt)) {
-        inexact = reason;
-    } else if (!engine && params.sampling.backend_sampling) {
-        inexact = "backend sampling is on";
-    }
+    plan    = params.speculative.plan;
+    window  = engine ? params.speculative.tree.window : 0;
+    lookup  = engine && params.speculative.tree.lookup;
+    inexact = common_spec_inexact(params, ctx_tgt);
 
-    target      = ctx_tgt;
-    n_compute   = compute_bytes(ctx_tgt);
-    n_allowance = common_tree_graph_bytes(params, ctx_tgt);
-    n_fixed     = common_tree_target_bytes(params, ctx_dft ? llama_get_model(ctx_dft) : nullptr, ctx_tgt) - n_allowance;
+    contexts = engine ? engine->sources().contexts() : std::vector<llama_context *>(ctx_dft != nullptr, ctx_dft);
+    contexts.push_back(ctx_tgt);
 
-    // a chain rolls a recurrent state back from snapshots, each as large as the state
-    n_fixed +=
-        llama_model_recurrent_size(llama_get_model(ctx_tgt)) * llama_n_rs_seq(ctx_tgt) * llama_n_seq_max(ctx_tgt);
+    n_compute = compute_bytes();
 
     count({}, nullptr);
 }
 
-void server_speculation::count(std::vector<const server_prompt *> prompts, const server_prompt_cache * cache) {
-    size_t total = n_fixed + std::max(n_compute + n_allowance, compute_bytes(target)) - n_compute;
-
-    for (const llama_context * ctx : drafts) {
+size_t server_speculation::compute_bytes() const {
+    size_t total = 0;
+    for (const llama_context * ctx : contexts) {
         for (const auto & [buft, size] : llama_get_memory_breakdown(ctx)) {
-            total += size.total() - (llama_get_model(ctx) == llama_get_model(target) ? size.model : 0);
+            total += size.compute;
         }
     }
+    return total;
+}
+
+void server_speculation::count(std::vector<const server_prompt *> prompts, const server_prompt_cache * cache) {
+    // kept graphs add to the compute buffers
+    size_t total = plan->n_bytes + std::max(n_compute, compute_bytes()) - n_compute;
 
     if (cache) {
         for (const server_prompt_cache_state & state : cache->states) {
@@ -220,31 +180,27 @@ void server_speculation::count(std::vector<const server_prompt *> prompts, const
     t_counted_ms = ggml_time_ms();
 }
 
+bool server_speculation::is_on() const {
+    return plan->mode != common_spec_mode::NONE;
+}
+
 json server_speculation::to_json() const {
+    const bool is_tree = plan->mode == common_spec_mode::TREES;
+
     json result = {
-        { "mode", mode },       { "budget", budget },         { "budget_max", budget_max },
-        { "lookup", lookup },   { "draft_window", window },   { "memory_bytes", n_bytes->load() },
-        { "sources", sources }, { "exact", inexact.empty() },
+        { "mode", is_tree ? "tree" :
+                  is_on() ? "chain" :
+                            "none" },
+        { "budget", is_tree ? plan->budget : plan->budget_max },
+        { "budget_max", plan->budget_max },
+        { "lookup", lookup },
+        { "draft_window", window },
+        { "memory_bytes", n_bytes->load() },
+        { "sources", plan->sources },
+        { "exact", inexact.empty() },
     };
-    if (budget == COMMON_TREE_BUDGET_AUTO) {
+    if (is_tree && plan->budget == COMMON_TREE_BUDGET_AUTO) {
         result["budget"] = "auto";
     }
     return result;
-}
-
-std::string server_speculation::to_string() const {
-    const double      mib   = *n_bytes / 1024.0 / 1024.0;
-    const std::string names = string_join(sources, " + ");
-
-    const std::string bits = inexact.empty() ? "; exact" : "; not exact to the bit: " + inexact;
-
-    if (mode == "tree") {
-        return string_format("trees, budget %s (at most %d nodes), from %s, draft window %d, %.0f MiB",
-                             common_tree_budget_str(budget).c_str(), budget_max, names.c_str(), window, mib) +
-               bits;
-    }
-    return (mode == "chain" ?
-                string_format("chains of at most %d tokens, from %s, %.0f MiB", budget, names.c_str(), mib) :
-                "off") +
-           bits;
 }

@@ -3,6 +3,7 @@
 // The server's part of tree speculation: a round over its slots, and what it says about speculation.
 
 #include "server-common.h"
+#include "spec/plan.h"
 
 #include <atomic>
 #include <functional>
@@ -59,29 +60,20 @@ template <typename Entry> int32_t server_pass_size(const Entry * entries, int32_
     return n;
 }
 
-// for the line at start, and for /props
+// for the lines at start, and for /props
 struct server_speculation {
-    std::string mode = "none";  // "tree", "chain" or "none"
+    std::string inexact;  // see common_spec_inexact()
 
-    std::vector<std::string> sources;
-
-    std::string inexact;  // why a reply may differ with the speculation or the load; empty if it cannot
-
-    int32_t budget     = 0;  // as configured; for a chain, its length
-    int32_t budget_max = 0;  // as the batch size allows
-    int32_t window     = 0;
-    bool    lookup     = false;
-
-    // After each load. engine is null for chains; n_chain is 0 if there is no speculation at all.
-    void describe(const common_params &      params,
+    // After each load; logs what was chosen. has_chains says whether upstream's drivers have started.
+    void describe(common_params              params,
                   const common_tree_engine * engine,
-                  int32_t                    n_chain,
+                  bool                       has_chains,
                   llama_context *            ctx_tgt,
                   llama_context *            ctx_dft);
 
     // Counts the memory again, for every copy of this object: at once if the slots are idle, else once a second.
     template <typename Slots> void recount(const Slots & slots, const server_prompt_cache * cache, bool are_idle) {
-        if (mode != "none" && (are_idle || ggml_time_ms() > t_counted_ms + 1000)) {
+        if (is_on() && (are_idle || ggml_time_ms() > t_counted_ms + 1000)) {
             std::vector<const server_prompt *> prompts;
             for (const auto & slot : slots) {
                 prompts.push_back(&slot.prompt);
@@ -92,17 +84,21 @@ struct server_speculation {
 
     json to_json() const;
 
-    std::string to_string() const;
-
   private:
+    bool is_on() const;
+
+    size_t compute_bytes() const;
+
     void count(std::vector<const server_prompt *> prompts, const server_prompt_cache * cache);
 
-    const llama_context *        target = nullptr;
-    std::vector<llama_context *> drafts;
+    std::shared_ptr<const common_spec_plan> plan = std::make_shared<const common_spec_plan>();
 
-    size_t  n_fixed      = 0;  // what the target's context holds only for speculation, but for its kept graphs
-    size_t  n_allowance  = 0;  // for those graphs
-    size_t  n_compute    = 0;  // of the target without them
+    int32_t window = 0;
+    bool    lookup = false;
+
+    std::vector<llama_context *> contexts;  // of the drafts and the target
+
+    size_t  n_compute    = 0;  // of those at start
     int64_t t_counted_ms = 0;
 
     std::shared_ptr<std::atomic<size_t>> n_bytes = std::make_shared<std::atomic<size_t>>(0);

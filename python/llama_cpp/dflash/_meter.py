@@ -15,6 +15,8 @@ from .stats import DraftStats
 if TYPE_CHECKING:
     from llama_cpp import Llama
 
+PREDICTION_BYTES_MAX = 1 << 20  # as in llama-server
+
 
 class Meter:
     """Follows the latest completion of one `Llama`."""
@@ -106,7 +108,10 @@ def _text_of(prediction: Mapping[str, Any]) -> bytes:
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError('prediction must be {"type": "content", "content": ...} with a string or a list of text parts')
-    return "".join(texts).encode(errors="replace")
+    joined = "".join(texts).encode(errors="replace")
+    if len(joined) > PREDICTION_BYTES_MAX:
+        raise ValueError(f"prediction has {len(joined)} bytes, and the limit is {PREDICTION_BYTES_MAX}")
+    return joined
 
 
 def _predict(llama: Llama, tokens: list[int]) -> None:

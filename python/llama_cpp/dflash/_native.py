@@ -11,22 +11,24 @@ from llama_cpp import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
 ERROR = -2
-BUDGET_AUTO = -1
+AUTO = -1
 
 
 class Params(ctypes.Structure):
     _fields_ = (
+        ("draft", c_char_p),
+        ("ngram", c_char_p),
         ("budget", c_int32),
+        ("depth", c_int32),
         ("window", c_int32),
+        ("n_vocab", c_int32),
+        ("mtp", c_int32),
         ("n_gpu_layers", c_int32),
         ("main_gpu", c_int32),
         ("synth_len", c_double),
         ("lookup", c_bool),
+        ("depth_limits_nodes", c_bool),
     )
-
-
-class Sources(ctypes.Structure):
-    _fields_ = (("mtp", c_bool), ("depth", c_int32), ("depth_limits_nodes", c_bool), ("ngram", c_char_p))
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
@@ -35,17 +37,17 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "rpc_devices": (c_int32, c_char_p, c_void_p, c_int32),
     "refusal": (c_char_p, c_void_p),
     "inexact": (c_char_p, c_void_p),
-    "begin": (c_bool, c_void_p, c_bool),
-    "has_mtp": (c_bool, c_void_p),
-    "init_sources": (c_void_p, c_void_p, c_char_p, Params, Sources),
+    "snapshots": (c_int32, c_void_p),
+    "init": (c_void_p, c_void_p, c_char_p, Params),
+    "warning": (c_char_p, c_void_p, c_int32),
+    "begin": (c_bool, c_void_p, c_bool, c_void_p),
     "source_name": (c_char_p, c_void_p, c_int32),
     "free": (None, c_void_p),
-    "draft_context": (c_void_p, c_void_p),
     "save": (ctypes.POINTER(c_uint8), c_void_p, ctypes.POINTER(c_size_t)),
     "load": (c_bool, c_void_p, c_void_p, c_size_t),
-    "observe_tokens": (c_bool, c_void_p, c_void_p, c_int32, c_int32, c_int32),
+    "observe": (c_bool, c_void_p, c_void_p, c_int32, c_int32, c_int32),
     "predict": (c_bool, c_void_p, c_void_p, c_int32),
-    "verify": (c_int32, c_void_p, c_void_p, c_int32, c_int32, c_float),
+    "verify": (c_int32, c_void_p, c_void_p, c_int32, c_int32, c_float, c_void_p),
     "verify_tree": (c_int32, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_int32),
     "step": (c_int32, c_void_p, ctypes.POINTER(c_int32)),
     "commit": (c_int32, c_void_p, c_int32),

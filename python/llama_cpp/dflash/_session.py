@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from llama_cpp.llama_speculative import LlamaDraftModel
 
 LAST_ROW = -1
+RANDOM_SEEDS = (-1, llama_cpp.LLAMA_DEFAULT_SEED)
 
 
 class Session:
@@ -203,7 +204,7 @@ class Session:
         """Read `prompt`, then serve one run of `Llama.generate`."""
         stream = Stream(self, sampler, temp)
         try:
-            self._begin_stream(prompt)
+            self._begin_stream(prompt, sampler)
             self.lend_sampler(sampler)
             yield stream
         finally:
@@ -222,7 +223,7 @@ class Session:
     # Rounds
 
     @guarded
-    def advance(self, token: int, temp: float) -> None:
+    def advance(self, token: int, sampler: LlamaSampler, temp: float) -> None:
         """Append a sampled token: for free where the open round has guessed it, else as the root of a new round."""
         llama, verifier = self.llama, self.verifier
         position = llama.n_tokens
@@ -237,7 +238,7 @@ class Session:
         if row < 0:
             self.settle()
             self._root, row = position, 0
-            verifier.verify(llama.input_ids[: position + 1], llama._n_ctx - position - 1, temp)
+            verifier.verify(llama.input_ids[: position + 1], llama._n_ctx - position - 1, temp, sampler)
         if llama._logits_all:
             llama.scores[position] = self._values(row)
         self._logits = (position + 1, row)
@@ -296,13 +297,14 @@ class Session:
             self._checkpoints.drop_after(0)
 
     @guarded
-    def _begin_stream(self, prompt: Sequence[int]) -> None:
+    def _begin_stream(self, prompt: Sequence[int], sampler: LlamaSampler) -> None:
         self._take_over()
         self._attach_drafter()
         if self.verifier or self._pools():
             self._set_embeds(False)  # trees cannot be decoded with them
         if self.verifier:
-            self.verifier.begin()
+            is_random = self.llama._seed in RANDOM_SEEDS
+            self.verifier.begin(self.llama._is_seeded and not is_random, sampler if is_random else None)
         if isinstance(self._drafter, RecordsStats):
             self._drafter._begin_call()
         self._read_prompt(prompt)
@@ -374,4 +376,4 @@ class Stream:
         if sent is not None and len(sent):
             session.llama.eval([token, *sent])
         else:
-            session.advance(token, self._temp)
+            session.advance(token, self._sampler, self._temp)

@@ -166,7 +166,7 @@ def _settings(llama: Llama) -> dict[str, str]:
         "model": llama._model.desc(),
         "type_k": str(params.type_k),
         "type_v": str(params.type_v),
-        "flash_attn": str(params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED),
+        "flash_attn": str(params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED),
     }
 
 

@@ -6,6 +6,7 @@ import ctypes
 import os
 import time
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +21,7 @@ from .drafters import DraftTree, LlamaTreeDecoding, LlamaTreeDraftModel, checked
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
+    from llama_cpp._internals import LlamaSampler
 
 Tokens = npt.NDArray[np.intc]
 
@@ -27,23 +29,23 @@ Tokens = npt.NDArray[np.intc]
 class Verifier:
     """The engine's own sources draft. After `verify`, row 0 of the logits is the root's. The rows outlive `commit`."""
 
-    def __init__(self, llama: Llama, draft_file: str, params: _native.Params, sources: _native.Sources) -> None:
+    def __init__(self, llama: Llama, params: _native.Params) -> None:
         self._lib = _native.library()
-        self.engine = self._lib.llama_dflash_init_sources(llama.ctx, os.fsencode(draft_file) or None, params, sources)
+        self.engine = self._lib.llama_dflash_init(llama.ctx, os.fsencode(llama.model_path), params)
         if not self.engine:
             raise ValueError(_native.last_error())
-        self.draft_file = draft_file  # empty for none
-        self.draft_context = self._lib.llama_dflash_draft_context(self.engine)
+        self.draft_file = os.fsdecode(params.draft or b"")  # empty for none
         self._reported = stats.new_counters()
 
-    def begin(self) -> None:
-        """A call starts. A `Llama` seeds every call, so each has to repeat."""
-        if not self._lib.llama_dflash_begin(self.engine, True):
+    def begin(self, is_seeded: bool, random_sampler: LlamaSampler | None) -> None:
+        """A call starts. A seeded one has to repeat; a sampler whose seed is random gets noise that the trees know."""
+        if not self._lib.llama_dflash_begin(self.engine, is_seeded, random_sampler and random_sampler.sampler):
             raise RuntimeError(_native.last_error())
 
-    def verify(self, history: Tokens, depth_max: int, temp: float) -> None:
+    def verify(self, history: Tokens, depth_max: int, temp: float, sampler: LlamaSampler | None = None) -> None:
         """Draft under the last token of `history`, which is not decoded yet, and score it with all the guesses."""
-        _checked(self._lib.llama_dflash_verify(self.engine, history.ctypes.data, len(history), depth_max, temp))
+        text = history.ctypes.data, len(history)
+        _checked(self._lib.llama_dflash_verify(self.engine, *text, depth_max, temp, sampler and sampler.sampler))
 
     def step(self, token: int) -> tuple[int, int]:
         """Go down to the child that holds `token`. Returns its row, or -1, and its token."""
@@ -57,7 +59,7 @@ class Verifier:
     def observe(self, tokens: npt.ArrayLike, position: int, prompt_end: int) -> None:
         """Take note of an ordinary decode."""
         held = np.ascontiguousarray(tokens, np.intc)
-        if not self._lib.llama_dflash_observe_tokens(self.engine, held.ctypes.data, position, len(held), prompt_end):
+        if not self._lib.llama_dflash_observe(self.engine, held.ctypes.data, position, len(held), prompt_end):
             raise RuntimeError(_native.last_error())
 
     def save(self) -> Blob:
@@ -74,10 +76,19 @@ class Verifier:
         self._lib.llama_dflash_load(self.engine, None, 0)
 
     def source_names(self) -> tuple[str, ...]:
-        names: list[str] = []
-        while name := self._lib.llama_dflash_source_name(self.engine, len(names)):
-            names.append(name.decode())
-        return tuple(names)
+        return self._strings(self._lib.llama_dflash_source_name)
+
+    def warnings(self) -> tuple[str, ...]:
+        return self._strings(self._lib.llama_dflash_warning)
+
+    def inexact(self) -> str | None:
+        return (self._lib.llama_dflash_inexact(self.engine) or b"").decode() or None
+
+    def _strings(self, call: Callable[[int, int], bytes | None]) -> tuple[str, ...]:
+        found: list[str] = []
+        while text := call(self.engine, len(found)):
+            found.append(text.decode("utf-8", "replace"))
+        return tuple(found)
 
     def take_counters(self) -> stats.Counters:
         """The statistics gathered since the last call."""
@@ -98,11 +109,11 @@ class PythonVerifier(Verifier):
         params = _native.library().llama_dflash_default_params()
         params.budget = _budget_of(drafter)
         params.lookup = False
-        super().__init__(llama, "", params, _native.Sources())
+        super().__init__(llama, params)
         self._drafter, self._n_vocab = drafter, llama.n_vocab()
         self._draft_seconds = 0.0
 
-    def verify(self, history: Tokens, depth_max: int, temp: float) -> None:
+    def verify(self, history: Tokens, depth_max: int, temp: float, sampler: LlamaSampler | None = None) -> None:
         started = time.perf_counter()
         if isinstance(self._drafter, LlamaTreeDraftModel):
             tree = self._drafter.draft_tree(history)
@@ -134,30 +145,39 @@ def make_verifier(llama: Llama, drafter: LlamaDraftModel) -> Verifier:
             f"draft_model must be a LlamaDraftModel, not a {type(drafter).__name__}: pass "
             "llama_cpp.dflash.LlamaTreeDecoding(path) for a draft of any kind, or LlamaTreeDecoding() for none"
         )
-    if refusal := _native.library().llama_dflash_refusal(llama.ctx):
-        if isinstance(drafter, LlamaTreeDraftModel) or llama._is_hybrid or llama._is_recurrent:
-            raise ValueError(f"{llama.model_path} cannot run with {type(drafter).__name__}: {refusal.decode()}")
-        if isinstance(drafter, LlamaTreeDecoding):
-            warnings.warn(f"{refusal.decode()}; drafting chains instead", stacklevel=2)
+    refusal = _native.library().llama_dflash_refusal(llama.ctx)
+    if refusal and (isinstance(drafter, LlamaTreeDraftModel) or llama._is_hybrid or llama._is_recurrent):
+        raise ValueError(f"{llama.model_path} cannot run with {type(drafter).__name__}: {refusal.decode()}")
 
     if isinstance(drafter, LlamaTreeDecoding):
-        verifier = Verifier(llama, *_settings(llama, drafter))
-        drafter.sources = verifier.source_names()
-        drafter.inexact = (_native.library().llama_dflash_inexact(llama.ctx) or b"").decode() or None
-        return verifier
-    # The engine's lookup finds the same repeats, and verifies only as many tokens of them as pay.
-    if type(drafter).__call__ is LlamaPromptLookupDecoding.__call__:
-        sources = _native.Sources(depth=_budget_of(drafter), depth_limits_nodes=True)
-        return Verifier(llama, "", _native.library().llama_dflash_default_params(), sources)
-    return PythonVerifier(llama, drafter)
+        verifier = Verifier(llama, _settings(llama, drafter))
+        drafter.sources, drafter.inexact = verifier.source_names(), verifier.inexact()
+        for warning in verifier.warnings():
+            warnings.warn(warning, stacklevel=2)
+    elif type(drafter).__call__ is LlamaPromptLookupDecoding.__call__:
+        # The engine's lookup finds the same repeats, and verifies only as many tokens of them as pay.
+        params = _native.library().llama_dflash_default_params()
+        params.depth, params.depth_limits_nodes = _budget_of(drafter), True
+        verifier = Verifier(llama, params)
+    else:
+        verifier = PythonVerifier(llama, drafter)
+    if llama.context_params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED:
+        warnings.warn("with flash_attn=False a draft can change the text slightly: leave it out", stacklevel=2)
+    return verifier
 
 
-def _settings(llama: Llama, drafter: LlamaTreeDecoding) -> tuple[str, _native.Params, _native.Sources]:
+def _settings(llama: Llama, drafter: LlamaTreeDecoding) -> _native.Params:
     from .resolve import resolve_draft  # brings in the converter's dependencies
 
     params = _native.library().llama_dflash_default_params()
-    params.budget = _native.BUDGET_AUTO if drafter.budget == "auto" else drafter.budget
+    if drafter.draft is not None:
+        params.draft = os.fsencode(os.path.abspath(resolve_draft(drafter.draft, llama.model_path)))
+    params.ngram = drafter.ngram.encode() if drafter.ngram else None
+    params.budget = _native.AUTO if drafter.budget == "auto" else drafter.budget
+    params.n_vocab = _native.AUTO if drafter.vocab == "auto" else drafter.vocab
+    params.mtp = _native.AUTO if drafter.mtp is None else drafter.mtp
     params.lookup = drafter.lookup
+    params.depth = drafter.depth or 0
     params.window = drafter.window or params.window
     params.synth_len = drafter.synth_len or 0.0
     target = llama.model_params
@@ -165,25 +185,23 @@ def _settings(llama: Llama, drafter: LlamaTreeDecoding) -> tuple[str, _native.Pa
     params.n_gpu_layers = follow_target if drafter.n_gpu_layers is None else drafter.n_gpu_layers
     params.main_gpu = target.main_gpu if target.split_mode == llama_cpp.LLAMA_SPLIT_MODE_NONE else -1
 
-    sources = _native.Sources(mtp=_uses_head(llama, drafter), depth=drafter.depth or 0)
-    sources.ngram = drafter.ngram.encode() if drafter.ngram else None
-    file = "" if drafter.draft is None else os.path.abspath(resolve_draft(drafter.draft, llama.model_path))
-    return file, params, sources
-
-
-def _uses_head(llama: Llama, drafter: LlamaTreeDecoding) -> bool:
-    if drafter.mtp is not None or drafter.draft is not None:
-        return bool(drafter.mtp)
-    if _native.library().llama_dflash_has_mtp(llama.ctx):
-        return True
-    if llama_cpp.llama_model_n_layer_nextn(llama.model) and not llama.model_params.load_mtp:
+    is_unloaded = llama_cpp.llama_model_n_layer_nextn(llama.model) and not target.load_mtp
+    if is_unloaded and drafter.mtp is None and drafter.draft is None:
         warnings.warn("the target's MTP head is not used: it is loaded only for Llama(draft_model=...)", stacklevel=2)
-    return False
+    return params
 
 
 def wants_mtp(drafter: object) -> bool:
     """Whether the target has to be loaded with its MTP head."""
     return isinstance(drafter, LlamaTreeDecoding) and (drafter.draft is None if drafter.mtp is None else drafter.mtp)
+
+
+def snapshots(drafter: object, model: llama_cpp.llama_model_p) -> int:
+    """Of the recurrent state, for the target's context."""
+    runs_a_model = isinstance(drafter, LlamaTreeDecoding) and (
+        drafter.draft is not None or (wants_mtp(drafter) and llama_cpp.llama_model_n_layer_nextn(model) > 0)
+    )
+    return int(_native.library().llama_dflash_snapshots(model)) if runs_a_model else 0
 
 
 def _budget_of(drafter: LlamaDraftModel) -> int:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 # Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
     "demo": "show what trees do on this machine, with the small models that come with the package",
+    "plan": "say what llama-server would choose for a file and an amount of free memory",
     "convert": "convert a DFlash draft to GGUF",
     "verify": "check a draft against its target",
     "bench": "compare the speed of plain decoding, the chain and trees",
@@ -37,7 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             if name in argv[:1]:  # only the chosen command pays for its imports
                 module = importlib.import_module(f"{__package__}.{name}")
                 module.add_arguments(command)
-        args = parser.parse_args(argv)
+                command.allow_abbrev = not getattr(module, "PASSES_ON", False)
+        args, passed_on = parser.parse_known_args(argv)
+        if passed_on and not getattr(module, "PASSES_ON", False):
+            parser.error(f"unrecognized arguments: {' '.join(passed_on)}")
+        args.passed_on = passed_on
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             status: int = module.run(args)

@@ -65,7 +65,6 @@ def run(args: argparse.Namespace) -> int:
         str(MODELS / "demo-target.gguf"),
         n_ctx=n_ctx,
         n_gpu_layers=-1,
-        flash_attn=True,
         n_threads=args.threads,
         n_threads_batch=args.threads,
         verbose=False,

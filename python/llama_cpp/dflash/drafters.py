@@ -32,11 +32,12 @@ class LlamaTreeDecoding(LlamaDraftModel):
         draft: A GGUF file with a DFlash draft, an MTP head, EAGLE-3, or a small model with the target's vocabulary.
             For DFlash, also a folder with its safetensors or a Hugging Face repository id.
         budget: Drafted tokens per round, 1 to 255; "auto" adapts it; 0 verifies the first source's top-1 chain alone.
-        mtp: Use the target's own MTP head. None does if it has one and there is no draft.
+        mtp: Use the target's own MTP head. None does if it has one that fits, and there is no draft.
         lookup: Also add continuations found earlier in the text.
         ngram: llama.cpp's n-gram drafters to add, as for `--spec-type`: "ngram-mod", for example.
         depth: The most drafted tokens on a path. None sets no limit, but 3 for a chain that takes a pass per token.
         window: Positions of context that a draft keeps. None takes the engine's default.
+        vocab: How many of the vocabulary's first tokens a draft scores, 0 for all; "auto" follows the text.
         n_gpu_layers: Layers of the draft on the GPU, -1 for all. None offloads all if the target offloads any.
         synth_len: For timing only: keep this many tokens a round on average, whatever they are. The text is wrong.
 
@@ -49,6 +50,7 @@ class LlamaTreeDecoding(LlamaDraftModel):
     mtp: bool | None = False
     ngram: str | None = None
     depth: int | None = None
+    vocab: int | Literal["auto"] = "auto"
     sources: tuple[str, ...] = ()
     inexact: str | None = None
 
@@ -62,6 +64,7 @@ class LlamaTreeDecoding(LlamaDraftModel):
         ngram: str | None = None,
         depth: int | None = None,
         window: int | None = None,
+        vocab: int | Literal["auto"] = "auto",
         n_gpu_layers: int | None = None,
         synth_len: float | None = None,
     ) -> None:
@@ -76,6 +79,7 @@ class LlamaTreeDecoding(LlamaDraftModel):
         self.mtp, self.lookup, self.ngram = mtp, lookup, ngram
         self.depth = None if depth is None else checked_int("depth", depth, 1, BUDGET_MAX)
         self.window = None if window is None else checked_int("window", window, 1)
+        self.vocab = vocab if vocab == "auto" else checked_int("vocab", vocab, 0, 1 << 24, ' or "auto"')
         self.n_gpu_layers = None if n_gpu_layers is None else checked_int("n_gpu_layers", n_gpu_layers, -1)
         self.synth_len = synth_len
 

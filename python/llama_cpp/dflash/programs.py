@@ -16,25 +16,27 @@ def program_path(name: str) -> Path:
     return folder / (name + (".exe" if sys.platform == "win32" else ""))
 
 
-def _prepare_environment() -> None:
+def environment() -> dict[str, str]:
+    """For the programs."""
     import certifi  # the benchmark imports this module from a bare checkout
 
+    env = dict(os.environ)
     # A wheel's own OpenSSL would look for certificates where the machine that built it keeps them.
-    if not {"SSL_CERT_FILE", "SSL_CERT_DIR"} & os.environ.keys():
-        os.environ["SSL_CERT_FILE"] = ssl.get_default_verify_paths().cafile or certifi.where()
+    if not {"SSL_CERT_FILE", "SSL_CERT_DIR"} & env.keys():
+        env["SSL_CERT_FILE"] = ssl.get_default_verify_paths().cafile or certifi.where()
     # -md runs llama-dflash, also where this environment is not active.
     scripts = os.path.dirname(os.path.realpath(sys.argv[0]))
-    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
+    env["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
+    return env
 
 
 def _become(name: str) -> NoReturn:
-    _prepare_environment()
     command = [str(program_path(name)), *sys.argv[1:]]
     try:
         if sys.platform == "win32":  # there, exec returns to the shell while the program still runs
-            sys.exit(subprocess.call(command))
+            sys.exit(subprocess.call(command, env=environment()))
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
-        os.execv(command[0], command)
+        os.execve(command[0], command, environment())
     except OSError as error:
         sys.exit(f"{name}: cannot start {command[0]}: {error.strerror}")
 

@@ -27,6 +27,7 @@ common_tree common_tree_build(llama_token                              root,
     common_tree tree;
 
     std::priority_queue<offer>           offers;
+    std::vector<offer>                   taken;  // their next siblings wait for the stem
     std::deque<common_tree_lattice::row> mixed;
 
     const auto offer_child = [&](int32_t parent, const common_tree_lattice::row * row, int32_t rank) {
@@ -75,7 +76,10 @@ common_tree common_tree_build(llama_token                              root,
             }
         }
 
-        offer_child(best.parent, best.row, best.rank + 1);
+        taken.push_back(best);
+        for (; !taken.empty() && (int32_t) tree.nodes.size() >= limits.n_stem; taken.pop_back()) {
+            offer_child(taken.back().parent, taken.back().row, taken.back().rank + 1);
+        }
         add(node);
     }
 

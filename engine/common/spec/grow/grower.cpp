@@ -8,8 +8,8 @@
 #include <utility>
 
 // of a pass, while none is measured
-static constexpr int32_t N_NODES_USUAL_GPU = 24;
-static constexpr int32_t N_NODES_USUAL_CPU = 4;
+static constexpr int32_t N_NODES_WIDE   = 24;
+static constexpr int32_t N_NODES_NARROW = 4;
 
 // a level that promises fewer tokens than this is not drafted, whatever it costs
 static constexpr double LEVEL_GAIN_MIN = 0.04;
@@ -23,13 +23,10 @@ static bool all_auto(const std::vector<common_tree_walk> & walks) {
 }
 
 common_tree_grower::common_tree_grower(common_tree_panel &                      panel,
-                                       bool                                     on_gpu,
-                                       bool                                     ragged,
+                                       const common_tree_terrain &              terrain,
                                        std::optional<common_tree_nominal_costs> nominal) :
     panel(panel),
-    ragged(ragged),
-    on_gpu(on_gpu),
-    n_usual(on_gpu ? N_NODES_USUAL_GPU : N_NODES_USUAL_CPU),
+    terrain(terrain),
     nominal(std::move(nominal)),
     turns(panel.size()) {
     if (this->nominal) {
@@ -155,7 +152,8 @@ common_tree_claim common_tree_grower::claim_of(const common_tree_walk & w, const
 common_tree_choice common_tree_grower::choose(std::vector<common_tree_claim> claims, double t_draft_us) const {
     claims.resize(n_seqs, { { 0.0 }, false, false });
 
-    return common_tree_choose_sizes(claims, costs, t_draft_us, ragged, n_usual);
+    return common_tree_choose_sizes(claims, costs, t_draft_us, terrain.ragged,
+                                    terrain.is_wide ? N_NODES_WIDE : N_NODES_NARROW);
 }
 
 void common_tree_grower::grow(std::vector<common_tree_walk> & walks) {
@@ -211,8 +209,8 @@ bool common_tree_grower::add_level(std::vector<common_tree_walk> & walks, size_t
             best_child[nodes[n].parent] = nodes[n].prob;
         }
 
-        // On a CPU each node of a level costs time. A chain of fixed length is drafted whole.
-        const size_t n_buds   = on_gpu || !w.is_auto ? COMMON_TREE_FRONTIER_MAX : 1;
+        // Elsewhere each node of a level costs time. A chain of fixed length is drafted whole.
+        const size_t n_buds   = terrain.on_gpu || !w.is_auto ? COMMON_TREE_FRONTIER_MAX : 1;
         const bool   is_whole = !w.is_auto && w.limits.n_width == 1;
         const bool   is_full  = (int32_t) nodes.size() > w.limits.n_nodes;
         const double best     = usual_best(w.lattices[s]);
@@ -281,7 +279,8 @@ bool common_tree_grower::level_pays(const std::vector<common_tree_walk> &    wal
             for (const double gain : gains[i]) {
                 const double prob = gain * std::pow(usual_best(walks[i].lattices[s]), n_ahead);
 
-                probs.insert(std::upper_bound(probs.begin(), probs.end(), prob, std::greater<>()), prob);
+                probs.insert(std::find_if(probs.rbegin(), probs.rend(), [&](double p) { return p >= prob; }).base(),
+                             prob);
             }
             probs.resize(std::min<size_t>(probs.size(), walks[i].limits.n_nodes + 1));
         }

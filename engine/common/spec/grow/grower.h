@@ -7,13 +7,18 @@
 #include "policy.h"
 #include "spec/walk.h"
 
+// what passes are like on this target
+struct common_tree_terrain {
+    bool on_gpu;   // see common_tree_env
+    bool is_wide;  // a node adds little to the target's pass: none of its weights are on the host
+    bool ragged;   // trees of different sizes can share a pass
+};
+
 class common_tree_grower {
   public:
-    // ragged: whether trees of different sizes can share a pass
     // With nominal costs it never reads the clock, and its trees follow from the text alone.
     common_tree_grower(common_tree_panel &                      panel,
-                       bool                                     on_gpu,
-                       bool                                     ragged,
+                       const common_tree_terrain &              terrain,
                        std::optional<common_tree_nominal_costs> nominal = {});
 
     // a request starts
@@ -70,9 +75,7 @@ class common_tree_grower {
 
     common_tree_panel & panel;
 
-    const bool    ragged;
-    const bool    on_gpu;
-    const int32_t n_usual;
+    const common_tree_terrain terrain;
 
     const std::optional<common_tree_nominal_costs> nominal;
 

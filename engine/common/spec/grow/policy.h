@@ -68,7 +68,7 @@ class common_tree_costs {
 
 // One sequence's claim on the nodes of a pass.
 struct common_tree_claim {
-    std::vector<double> probs;    // of its nodes, descending: the chance that each yields a token
+    std::vector<double> probs;    // of its nodes, descending past any stem: the chance that each yields a token
     bool                is_auto;  // otherwise it stays whole
     bool                is_full;  // it has all the nodes that its budget allows
 };

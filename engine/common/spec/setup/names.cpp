@@ -1,6 +1,8 @@
 #include "names.h"
 
+#include "choose.h"
 #include "download.h"
+#include "header.h"
 #include "log.h"
 #include "subproc.h"
 
@@ -64,12 +66,7 @@ static bool names_checkpoint(const common_params_model & draft) {
     return fs::is_directory(path, ignored) || path.extension() == ".safetensors" || path.extension() == ".json";
 }
 
-static bool speculation_is_off(const common_params_speculative & spec) {
-    return spec.types.size() > 1 && std::all_of(spec.types.begin(), spec.types.end(),
-                                                [](auto type) { return type == COMMON_SPECULATIVE_TYPE_NONE; });
-}
-
-// The converter's last line is the file's path, or else its error.
+// The converter ends with the file's path or with its error, but Python may still warn as it exits.
 static std::string convert(const std::string & checkpoint, const common_params & params) {
     std::vector<std::string> command = { "llama-dflash", "convert", "--target=" + params.model.path };
     if (params.offline) {
@@ -86,23 +83,49 @@ static std::string convert(const std::string & checkpoint, const common_params &
                                     "' is not a GGUF file, and its converter, llama-dflash, is not on the PATH");
     }
 
-    std::string last;
+    std::string path;
+    std::string error;
     std::string line;
     for (int c; (c = fgetc(converter.stdout_file())) != EOF;) {
+        std::error_code ignored;
+
         if (c != '\n' && c != '\r') {
             line += (char) c;
+        } else if (string_starts_with(line, "llama-dflash convert: ")) {
+            error = std::exchange(line, "");
+        } else if (string_ends_with(line, ".gguf") && std::filesystem::exists(std::filesystem::u8path(line), ignored)) {
+            path = std::exchange(line, "");
         } else if (!line.empty()) {
-            if (!last.empty()) {
-                LOG_INF("%s\n", last.c_str());
-            }
-            last = std::exchange(line, "");
+            LOG_INF("%s\n", std::exchange(line, "").c_str());
         }
     }
-    if (converter.join() != 0) {
-        throw std::invalid_argument(last.empty() ? "the conversion of the draft '" + checkpoint + "' was cut off" :
-                                                   last);
+    if (converter.join() != 0 || path.empty()) {
+        throw std::invalid_argument(error.empty() ? "the conversion of the draft '" + checkpoint + "' was cut off" :
+                                                    error);
     }
-    return last;
+    return path;
+}
+
+std::string common_models_fetch_head(const common_params & params) {
+    if (params.model.hf_repo.empty() || !common_tree_header(params.model.path).lacks_mtp()) {
+        return {};
+    }
+
+    common_models_handler handler;
+    common_params         found;
+
+    handler.opts.bearer_token = params.hf_token;
+    handler.opts.offline      = params.offline;
+    handler.opts.download_mtp = true;
+
+    try {
+        handler.plan.mtp = common_download_get_hf_plan(params.model, handler.opts).mtp;
+        common_models_handler_apply(handler, found);
+    } catch (const std::exception & err) {
+        LOG_WRN("the MTP head of '%s' cannot be fetched, going on without it: %s\n", params.model.hf_repo.c_str(),
+                err.what());
+    }
+    return found.speculative.draft.mparams.path;
 }
 
 void common_models_resolve(common_models_handler &    handler,
@@ -111,7 +134,7 @@ void common_models_resolve(common_models_handler &    handler,
     common_params_model & draft = params.speculative.draft.mparams;
 
     // a conversion needs the target's tokenizer, which may be a download too
-    const bool        converts   = names_checkpoint(draft) && !speculation_is_off(params.speculative);
+    const bool        converts   = names_checkpoint(draft) && !common_spec_is_off(params.speculative);
     const std::string checkpoint = converts ? std::exchange(draft.path, "") : "";
 
     common_models_handler_apply(handler, params, callback);

@@ -9,3 +9,7 @@
 void common_models_resolve(common_models_handler &    handler,
                            common_params &            params,
                            common_download_callback * callback = nullptr);
+
+// For a model from the hub whose repository keeps its MTP head in a file of its own: fetches that, and returns its path.
+// Otherwise empty.
+std::string common_models_fetch_head(const common_params & params);

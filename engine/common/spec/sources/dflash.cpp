@@ -1,20 +1,25 @@
 // DFlash and DFlash2: one pass guesses a whole block, from the target's features of the text so far.
 
 #include "cache.h"
-#include "spec/setup/draft.h"
+#include "drafter.h"
 
 #include <algorithm>
 #include <cmath>
 
 namespace {
 
-constexpr int32_t N_CANDIDATES  = 64;  // per position
-constexpr int32_t N_INJECT_STEP = 16;
+constexpr int32_t N_CANDIDATES   = 64;  // per position
+constexpr int32_t N_INJECT_STEP  = 16;
+constexpr int32_t BLOCK_SIZE_MAX = 256;
+
+int32_t block_size(const llama_model * model) {
+    return std::atoi(common_tree_meta(model, "dflash.block_size", "16").c_str());
+}
 
 class source_dflash : public common_tree_source, public common_tree_cache {
   public:
     source_dflash(const common_tree_env & env, const llama_model * model) :
-        common_tree_source({ "dflash", common_dflash_block_size(model) - 1, /*.is_free =*/false }),
+        common_tree_source({ "dflash", block_size(model) - 1, /*.is_free =*/false }),
         common_tree_cache(env, env.ctx_dft, /*n_sinks =*/0, /*cut_tolerance =*/0.005f),
         ctx_tgt(env.ctx_tgt),
         taps(common_tree_taps(model)),
@@ -182,10 +187,48 @@ class source_dflash : public common_tree_source, public common_tree_cache {
     std::vector<float> features;           // of the batch, when they pass through the host
 };
 
+struct drafter_dflash : common_tree_drafter {
+    drafter_dflash() : common_tree_drafter({ "dflash" }) {}
+
+    bool takes(const common_tree_header & file, bool) const override { return file.is_dflash; }
+
+    common_speculative_type type(const common_tree_header &) const override {
+        return COMMON_SPECULATIVE_TYPE_DRAFT_DFLASH;
+    }
+
+    std::string fault(const llama_model * model, llama_context * ctx_tgt) const override {
+        const int32_t n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(model));
+        const int32_t mask    = llama_vocab_mask(llama_model_get_vocab(model));
+
+        if (std::string problem = width_fault(model, ctx_tgt, llama_model_n_embd(model)); !problem.empty()) {
+            return problem;
+        }
+        if (mask == LLAMA_TOKEN_NULL || mask >= n_vocab) {
+            return string_format("has no mask token among the target's %d tokens (tokenizer.ggml.mask_token_id is %s)",
+                                 n_vocab, common_tree_meta(model, "tokenizer.ggml.mask_token_id", "missing").c_str());
+        }
+        if (block_size(model) < 2 || block_size(model) > BLOCK_SIZE_MAX) {
+            return string_format("has block size %d, outside 2 to %d", block_size(model), BLOCK_SIZE_MAX);
+        }
+        return taps_fault(model, ctx_tgt, /*may_read_output =*/false);
+    }
+
+    void size_context(llama_context_params &  cparams,
+                      const llama_model *     model,
+                      const common_tree_env & env) const override {
+        size_window(cparams, env, block_size(model), block_size(model));
+    }
+};
+
 }  // namespace
 
+const common_tree_drafter & common_tree_drafter_dflash() {
+    static const drafter_dflash kind;
+    return kind;
+}
+
 common_tree_source_ptr common_tree_source_dflash(const common_tree_env & env) {
-    if (!env.has_draft(common_tree_draft_kind::DFLASH)) {
+    if (!env.has_draft(common_tree_drafter_dflash())) {
         return nullptr;
     }
     return std::make_unique<source_dflash>(env, llama_get_model(env.ctx_dft));

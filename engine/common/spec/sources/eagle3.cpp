@@ -2,7 +2,7 @@
 //
 // Upstream's driver puts that pair at the position of the features, and this at the token's. RoPE sees no difference.
 
-#include "spec/setup/draft.h"
+#include "drafter.h"
 #include "stepwise.h"
 
 #include <algorithm>
@@ -90,8 +90,34 @@ class source_eagle3 : public common_tree_stepwise {
     common_batch batch;
 };
 
+struct drafter_eagle3 : common_tree_drafter {
+    drafter_eagle3() : common_tree_drafter({ "eagle3" }) {}
+
+    bool takes(const common_tree_header & file, bool) const override { return file.arch == "eagle3"; }
+
+    common_speculative_type type(const common_tree_header &) const override {
+        return COMMON_SPECULATIVE_TYPE_DRAFT_EAGLE3;
+    }
+
+    std::string fault(const llama_model * model, llama_context * ctx_tgt) const override {
+        const int32_t     n_embd_read = std::atoi(common_tree_meta(model, "eagle3.target_hidden_size", "0").c_str());
+        const std::string problem     = width_fault(model, ctx_tgt, n_embd_read);
+
+        return problem.empty() ? taps_fault(model, ctx_tgt, /*may_read_output =*/true) : problem;
+    }
+
+    void size_context(llama_context_params & cparams, const llama_model *, const common_tree_env & env) const override {
+        size_window(cparams, env, common_tree_stepwise::N_PASS_MAX, common_tree_stepwise::N_PASS_MAX);
+    }
+};
+
 }  // namespace
 
+const common_tree_drafter & common_tree_drafter_eagle3() {
+    static const drafter_eagle3 kind;
+    return kind;
+}
+
 common_tree_source_ptr common_tree_source_eagle3(const common_tree_env & env) {
-    return env.has_draft(common_tree_draft_kind::EAGLE3) ? std::make_unique<source_eagle3>(env) : nullptr;
+    return env.has_draft(common_tree_drafter_eagle3()) ? std::make_unique<source_eagle3>(env) : nullptr;
 }

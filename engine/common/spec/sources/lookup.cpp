@@ -253,6 +253,6 @@ class source_lookup : public common_tree_source {
 }  // namespace
 
 common_tree_source_ptr common_tree_source_lookup(const common_tree_env & env) {
-    return env.params.tree.lookup ? std::make_unique<source_lookup>(env.params.tree.budget == COMMON_TREE_BUDGET_AUTO) :
+    return env.params.tree.lookup ? std::make_unique<source_lookup>(env.plan().budget == COMMON_TREE_BUDGET_AUTO) :
                                     nullptr;
 }

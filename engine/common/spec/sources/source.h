@@ -2,8 +2,8 @@
 
 // A source guesses how a text goes on. It is advice: it may throw, forget or miss tokens, and only the speed changes.
 
-#include "common.h"
 #include "spec/grow/lattice.h"
+#include "spec/plan.h"
 
 #include <memory>
 
@@ -14,15 +14,8 @@ struct common_tree_run {
     llama_seq_id         seq_id;
     llama_pos            pos;
     llama_pos            pos_end;  // of the text as far as it is known; a window counts back from here
-    llama_tokens         tokens;   // LLAMA_TOKEN_NULL where the caller did not say
-    std::vector<int32_t> rows;     // in the target's last batch
-
-    // the whole of that batch; `tokens` may be null
-    static common_tree_run of_batch(llama_seq_id        seq_id,
-                                    llama_pos           pos,
-                                    int32_t             n,
-                                    llama_pos           pos_end,
-                                    const llama_token * tokens);
+    llama_tokens         tokens;
+    std::vector<int32_t> rows;  // in the target's last batch
 };
 
 enum class common_tree_phase {
@@ -37,7 +30,7 @@ struct common_tree_anchor {
     llama_pos    pos;
     llama_token  token;
 
-    const llama_token * history   = nullptr;  // the text before it
+    const llama_token * history   = nullptr;  // the text before it, with LLAMA_TOKEN_NULL for an image's tokens
     int32_t             n_history = 0;
 
     common_tree_limits limits = { INT32_MAX };
@@ -101,16 +94,17 @@ using common_tree_source_ptr = std::unique_ptr<common_tree_source>;
 
 // what a source is made from
 struct common_tree_env {
-    const common_params_speculative & params;
+    const common_params_speculative & params;  // with its plan
 
     llama_context * ctx_tgt;
     llama_context * ctx_dft;  // may be null
 
-    bool     has_draft(common_tree_draft_kind kind) const { return ctx_dft && params.tree.draft_kind == kind; }
-    bool     has_type(common_speculative_type type) const;
-    uint32_t n_seq() const;
+    const common_spec_plan & plan() const { return *params.plan; }
 
-    // where some idle work costs less than another graph
+    bool     has_draft(const common_tree_drafter & kind) const { return ctx_dft && plan().drafter == &kind; }
+    uint32_t n_seq() const { return plan().n_slots; }
+
+    // mostly on a GPU that has our ops, where some idle work costs less than another graph
     bool on_gpu() const;
 
     // see llama_batch_ext_keep_graph()
@@ -120,7 +114,6 @@ struct common_tree_env {
 // Each gives null unless the settings ask for that source, and throws if they ask for the impossible.
 #define COMMON_TREE_SOURCE(name) common_tree_source_ptr common_tree_source_##name(const common_tree_env & env);
 #include "sources.def"
-#undef COMMON_TREE_SOURCE
 
 // all that the settings ask for
 std::vector<common_tree_source_ptr> common_tree_sources(const common_tree_env & env);

@@ -30,7 +30,7 @@ common_tree_stepwise::common_tree_stepwise(const char *            name,
     if (is_recurrent && !has_trees) {
         throw std::invalid_argument(string_format("the draft cannot take back a guess: %s", llama_tree_refusal(ctx)));
     }
-    if (has_trees && !llama_tree_reserve(ctx, N_PASS_MAX)) {
+    if (has_trees && !llama_tree_reserve(ctx, env.n_seq() * N_PASS_MAX)) {
         throw std::runtime_error("there is no memory for the draft's trees");
     }
     if (kind.n_state > 0) {

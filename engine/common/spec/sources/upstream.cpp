@@ -1,6 +1,7 @@
 // Upstream's drafters, each of which gives one chain: the n-gram types, and the drafts that have no source of their own.
 
 #include "cache.h"
+#include "drafter.h"
 #include "speculative.h"
 
 #include <algorithm>
@@ -8,10 +9,6 @@
 #include <utility>
 
 namespace {
-
-bool is_ngram(common_speculative_type type) {
-    return string_starts_with(common_speculative_type_to_str(type), "ngram");
-}
 
 bool keeps_a_table(common_speculative_type type) {
     return type == COMMON_SPECULATIVE_TYPE_NGRAM_MOD || type == COMMON_SPECULATIVE_TYPE_NGRAM_CACHE;
@@ -22,13 +19,13 @@ common_params_speculative select(const common_tree_env & env, bool ngram) {
     common_params_speculative params = env.params;
 
     auto & types = params.types;
-    types.erase(std::remove_if(types.begin(), types.end(),
-                               [&](auto t) { return t == COMMON_SPECULATIVE_TYPE_NONE || is_ngram(t) != ngram; }),
-                types.end());
+    types.erase(
+        std::remove_if(types.begin(), types.end(),
+                       [&](auto t) { return t == COMMON_SPECULATIVE_TYPE_NONE || common_spec_is_ngram(t) != ngram; }),
+        types.end());
 
     params.synth_len = -1.0;
     params.synth_rates.clear();
-    params.tree.enabled  = false;
     params.draft.ctx_tgt = env.ctx_tgt;
     params.draft.ctx_dft = ngram ? nullptr : env.ctx_dft;
 
@@ -54,8 +51,11 @@ class source_upstream : public common_tree_source {
             sequence & s = sequences.at(a.seq_id);
 
             // the n-gram maps abort on a text that has become shorter, as after a context shift
-            s.is_new |= (size_t) a.n_history < s.history.size();
-            s.history.assign(a.history, a.history + a.n_history);
+            const size_t n_before = s.history.size();
+
+            s.history.clear();
+            std::remove_copy(a.history, a.history + a.n_history, std::back_inserter(s.history), LLAMA_TOKEN_NULL);
+            s.is_new |= s.history.size() < n_before;
             s.chain.clear();
 
             if (std::exchange(s.is_new, false)) {
@@ -128,7 +128,7 @@ class source_chain : public source_upstream, public common_tree_cache {
             for (size_t i = 0; i < run.rows.size(); ++i) {
                 const llama_pos pos = run.pos + i;
 
-                if (run.rows[i] != (int32_t) i || run.tokens[i] == LLAMA_TOKEN_NULL) {
+                if (run.rows[i] != (int32_t) i) {
                     throw std::runtime_error("it reads only whole batches of tokens");
                 }
                 seen.add(run.tokens[i], pos, run.seq_id, phase != common_tree_phase::PROMPT || pos + 1 == run.pos_end);
@@ -145,20 +145,48 @@ class source_chain : public source_upstream, public common_tree_cache {
     common_batch seen;
 };
 
+// DSpark and LiLiCorr, which pick a chain with a head; Gemma 4's assistants, which have no cache; heads of several blocks
+struct drafter_chain : common_tree_drafter {
+    drafter_chain() : common_tree_drafter({ "draft", /*.grows_trees =*/false }) {}
+
+    bool takes(const common_tree_header & file, bool lends_head) const override {
+        return (file.is_dflash && file.has_head) || file.arch == "gemma4-assistant" ||
+               (file.n_mtp > 1 && (!file.has_trunk || lends_head));
+    }
+
+    common_speculative_type type(const common_tree_header & file) const override {
+        return file.is_dflash ? COMMON_SPECULATIVE_TYPE_DRAFT_DFLASH : COMMON_SPECULATIVE_TYPE_DRAFT_MTP;
+    }
+
+    std::string fault(const llama_model *, llama_context *) const override { return {}; }
+
+    void size_context(llama_context_params & cparams, const llama_model *, const common_tree_env & env) const override {
+        cparams.n_ctx = llama_n_ctx(env.ctx_tgt);
+        if (env.plan().has_type(COMMON_SPECULATIVE_TYPE_DRAFT_MTP)) {
+            cparams.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+        }
+    }
+};
+
 }  // namespace
 
+const common_tree_drafter & common_tree_drafter_chain() {
+    static const drafter_chain kind;
+    return kind;
+}
+
 common_tree_source_ptr common_tree_source_ngram(const common_tree_env & env) {
-    if (std::none_of(env.params.types.begin(), env.params.types.end(), is_ngram)) {
+    if (std::none_of(env.params.types.begin(), env.params.types.end(), common_spec_is_ngram)) {
         return nullptr;
     }
     return std::make_unique<source_upstream>("ngram", /*is_free =*/true, select(env, true), env.n_seq());
 }
 
 common_tree_source_ptr common_tree_source_chain(const common_tree_env & env) {
-    if (!env.has_draft(common_tree_draft_kind::CHAIN)) {
+    if (!env.has_draft(common_tree_drafter_chain())) {
         return nullptr;
     }
-    if (env.params.tree.budget != 0 || env.n_seq() != 1) {
+    if (env.plan().budget != 0 || env.n_seq() != 1) {
         throw std::invalid_argument("this kind of draft gives only chains, on one sequence");
     }
     return std::make_unique<source_chain>(env);

@@ -111,7 +111,7 @@ class llm_graph_input_forest : public llm_graph_input_i {
         P(largest_tree(graph.ubatch)),
         T(graph.ubatch.n_seqs_unq),
         K(layer.conv_w->ne[0]),
-        n_nodes_max(layer.record->ne[1]),
+        spare_record(layer.record->ne[2] - 1),
         spans(std::move(spans)) {
         ggml_context * ctx = graph.ctx0;
 
@@ -168,7 +168,7 @@ class llm_graph_input_forest : public llm_graph_input_i {
                 }
                 visible[node * P + i] = identity[i * P + i] = 1.0f;
 
-                records[node] = tree.slot * n_nodes_max + i;
+                records[node] = i < tree.n_nodes ? tree.slot + i : spare_record;
 
                 if (token_of) {
                     ((int32_t *) token_of->data)[node] = token;
@@ -208,7 +208,7 @@ class llm_graph_input_forest : public llm_graph_input_i {
     }
 
     const int64_t K;
-    const int64_t n_nodes_max;
+    const int64_t spare_record;
 
     const llama_tree_spans_fn spans;
 };
@@ -294,8 +294,7 @@ ggml_tensor * llama_tree_compose_layer(const llm_graph_context &   graph,
 }
 
 llama_tree_composed_commit::llama_tree_composed_commit(llama_context &                          lctx,
-                                                       const std::vector<ggml_gdn_tree_layer> & layers) :
-    n_nodes_max(layers.at(0).record->ne[1]) {
+                                                       const std::vector<ggml_gdn_tree_layer> & layers) {
     const size_t n_tensors = 96 * (layers.size() + 1);
     const size_t size      = n_tensors * ggml_tensor_overhead() + ggml_graph_overhead_custom(n_tensors, false);
 
@@ -369,7 +368,7 @@ ggml_status llama_tree_composed_commit::step(const ggml_gdn_tree_path & header, 
     std::vector<int32_t> window(columns->ne[0]);
 
     for (int32_t i = 0; i < N_STEP; ++i) {
-        record_of[i]  = header.slot * n_nodes_max + nodes[std::min(i, header.n_nodes - 1)];
+        record_of[i]  = header.slot + nodes[std::min(i, header.n_nodes - 1)];
         is_on_path[i] = i < header.n_nodes;
         for (int32_t j = i + 1; j < header.n_nodes; ++j) {
             is_below[i * N_STEP + j] = 1.0f;

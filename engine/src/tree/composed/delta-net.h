@@ -2,6 +2,7 @@
 
 // The DeltaNet ops of ggml-tree.h, composed of ordinary ops, for the devices that lack them.
 // The record has the same layout, but holds g in place of the decay exp(g), since a commit sums it.
+// It is a pool, with one node to a slot, and its last node is spare.
 
 #include "ggml-cpp.h"
 #include "ggml-tree.h"
@@ -36,8 +37,6 @@ class llama_tree_composed_commit {
     void build(const ggml_gdn_tree_layer & layer);
 
     ggml_status step(const ggml_gdn_tree_path & header, const int32_t * nodes);
-
-    const int32_t n_nodes_max;
 
     ggml_context_ptr       ctx;
     ggml_backend_sched_ptr sched;

@@ -60,7 +60,8 @@ class Setup:
             if work.synth_len:
                 arguments += ["--spec-synth-len", work.synth_len]
         if self.mode == "tree":  # a request can only lower the budget that the server started with
-            arguments += ["--spec-tree-budget", max(AUTO_BUDGET_MAX if b == "auto" else b for b in work.budgets)]
+            most = max(AUTO_BUDGET_MAX if b == "auto" else b for b in work.budgets)
+            arguments += ["--spec-tree-budget", "auto" if set(work.budgets) == {"auto"} else most]
             arguments += work.tree_arguments
         elif self.mode == "chain" or self.build != "ours":  # upstream's fastest setting, and so the one to beat
             arguments += ["-bs"]

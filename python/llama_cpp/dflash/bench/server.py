@@ -65,16 +65,19 @@ class Server:
         return RuntimeError("\n  ".join([f"llama-server {what}; its log ends:", *tail]))
 
 
+def environment(program: Path) -> dict[str, str]:
+    """A build that was copied from elsewhere finds its own libraries first, and never those of the other build."""
+    libraries = filter(None, [str(program.resolve().parent), os.environ.get("LD_LIBRARY_PATH")])
+    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+
+
 @contextlib.contextmanager
 def running(program: Path, arguments: Sequence[str], log: Path | None = None) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    # A build that was copied from elsewhere finds its own libraries first, and never those of the other build.
-    libraries = filter(None, [str(program.resolve().parent), os.environ.get("LD_LIBRARY_PATH")])
-    env = {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries)}
     command = [str(program.resolve()), *arguments, "--host", "127.0.0.1", "--port", str(port)]
-    gpu_mib_before = _gpu_mib_used()
+    env, gpu_mib_before = environment(program), _gpu_mib_used()
     with tempfile.TemporaryDirectory() as scratch:
         log = log or Path(scratch, "server.log")
         with log.open("wb") as output:

@@ -6,8 +6,10 @@ Their text is noise and the draft is never right.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -129,6 +131,15 @@ def ensure_models(name: str, folder: Path, draft_type: Type = Type.Q8_0) -> tupl
     if not draft.exists():
         _write(draft, "dflash", shape, list(draft_tensors(shape, draft_type)), _describe_draft)
     return target, draft
+
+
+def write_hollow(name: str, path: Path) -> None:
+    """The target with a hole in place of its weights: enough for a plan, and quick to write."""
+    shape = SHAPES[name]
+    tensors = [*target_tensors(shape), *mtp_tensors(shape)]
+    with contextlib.closing(_writer(path, shape.arch, shape, tensors, _describe_target)) as writer:
+        _write_header(writer)
+    os.truncate(path, path.stat().st_size + sum(tensor.n_bytes + gguf.GGUF_DEFAULT_ALIGNMENT for tensor in tensors))
 
 
 def target_tensors(shape: Shape) -> Iterator[Tensor]:
@@ -268,6 +279,23 @@ def _describe_common(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_add_bos_token(False)
 
 
+def _writer(
+    path: Path, arch: str, shape: Shape, tensors: list[Tensor], describe: Callable[[gguf.GGUFWriter, Shape], None]
+) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, arch)
+    _describe_common(writer, shape)
+    describe(writer, shape)
+    for tensor in tensors:
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.n_bytes, raw_dtype=tensor.type)
+    return writer
+
+
+def _write_header(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+
 def _write(
     path: Path, arch: str, shape: Shape, tensors: list[Tensor], describe: Callable[[gguf.GGUFWriter, Shape], None]
 ) -> None:
@@ -276,16 +304,10 @@ def _write(
     if size > free:
         raise OSError(f"{path} needs {size / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
     partial = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, arch)
-    _describe_common(writer, shape)
-    describe(writer, shape)
-    for tensor in tensors:
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.n_bytes, raw_dtype=tensor.type)
+    writer = _writer(partial, arch, shape, tensors, describe)
     rng = np.random.default_rng(0)
     try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+        _write_header(writer)
         with tqdm(total=size, desc=path.name, unit="B", unit_scale=True, leave=False, disable=None) as progress:
             for tensor in tensors:
                 writer.write_tensor_data(_values(tensor, rng))

@@ -13,6 +13,7 @@
 // whatever else is in its batch.
 
 #include "ggml-cuda/common.cuh"
+#include "type-list.h"
 
 static constexpr int MMQ_BATCH_TILE_ROWS     = 128;
 static constexpr int MMQ_BATCH_F16_TILE_ROWS = 256;
@@ -20,27 +21,6 @@ static constexpr int MMQ_BATCH_GROUP_COLS    = 8;  // columns of one MMA
 static constexpr int MMQ_BATCH_MAX_GROUPS    = 8;  // per CUDA block; more columns take several passes
 static constexpr int MMQ_BATCH_MAX_COLS      = 256;
 static constexpr int MMQ_BATCH_MAX_MATRICES  = 4;
-
-// The quantized types, each with its block, the values in a unit, and the relative time of a unit. That time lies
-// between the unit's bytes, the bound with few columns, and its instructions, the bound with many.
-#define MMQ_BATCH_QUANTIZED_TYPES(X)                  \
-    X(GGML_TYPE_Q4_0, block_q4_0, 32, 256, 21)        \
-    X(GGML_TYPE_Q8_0, block_q8_0, 32, 128, 16)        \
-    X(GGML_TYPE_Q2_K, block_q2_K, 256, 256, 28)       \
-    X(GGML_TYPE_Q3_K, block_q3_K, 256, 256, 27)       \
-    X(GGML_TYPE_Q4_K, block_q4_K, 256, 256, 20)       \
-    X(GGML_TYPE_Q5_K, block_q5_K, 256, 256, 22)       \
-    X(GGML_TYPE_Q6_K, block_q6_K, 256, 256, 32)       \
-    X(GGML_TYPE_IQ3_XXS, block_iq3_xxs, 256, 256, 30) \
-    X(GGML_TYPE_IQ3_S, block_iq3_s, 256, 256, 30)     \
-    X(GGML_TYPE_IQ4_NL, block_iq4_nl, 32, 256, 27)    \
-    X(GGML_TYPE_IQ4_XS, block_iq4_xs, 256, 256, 26)
-
-#define MMQ_BATCH_TYPES(X)             \
-    MMQ_BATCH_QUANTIZED_TYPES(X)       \
-    X(GGML_TYPE_F32, float, 1, 32, 10) \
-    X(GGML_TYPE_F16, half, 1, 64, 16)  \
-    X(GGML_TYPE_BF16, nv_bfloat16, 1, 64, 16)
 
 // The types of Hopper's kernel. The others take more instructions to widen than int8's scales cost up to 32 columns.
 // clang-format off
