@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
 # The checks that need an NVIDIA GPU. Run them whenever a kernel changes.
 #
-#   ci/gpu/check.sh BIN_DIR
+#   ci/gpu/check.sh [--geforce] BIN_DIR
 #
 # BIN_DIR holds a CUDA build's test-backend-ops, test-tree-decode and test-tree-sources. Python needs numpy and gguf.
+# On Hopper, also run it with --geforce on a build with GGML_CUDA_GEFORCE, which has the kernels of all other cards.
 # The checks run side by side; each prints its last lines, or its whole log if it fails.
 set -uo pipefail
 
-[[ -x ${1:-}/test-backend-ops ]] || { sed -n '2,7s/^# \?//p' "$0" >&2; exit 2; }
+geforce=
+[[ ${1:-} != --geforce ]] || { geforce=1; shift; }
+[[ -x ${1:-}/test-backend-ops ]] || { sed -n '2,8s/^# \?//p' "$0" >&2; exit 2; }
 
 root=$(realpath "$(dirname "$0")/../..")
 bin=$(realpath "$1")
@@ -34,12 +37,14 @@ sanitize() {
     start "$1 $2" ops compute-sanitizer --tool "$2" --error-exitcode 1 "$bin/test-backend-ops" -o "$3" -p "${4:-.}"
 }
 
-capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader -i 0)
+capability=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader -i 0) || exit
+hopper=0
+[[ $capability != 9.0 || $geforce ]] || hopper=1
 
-# Hopper's attention has the same bits as the other, so only the log shows that it ran.
+# Hopper's attention has the same bits as the other, so only the log shows which of them ran.
 attention() {
     ops "$bin/test-backend-ops" -o "$1" &&
-        { [[ $capability != 9.0 ]] || grep 'attention uses warpgroup MMAs' "$logs/$1" >/dev/null; }
+        (($(grep -cm 1 'attention uses warpgroup MMAs' "$logs/$1") == hopper))
 }
 
 for op in GATED_DELTA_NET_TREE TOP_LOGITS; do
@@ -62,7 +67,7 @@ sanitize FLASH_ATTN_RING racecheck FLASH_ATTN_RING 'n_kv=[0-9]{1,4},n_nodes=(1|9
 
 # On Ampere and newer, these cases also require the batch kernel's rounding, its bits and its fusions.
 ((${capability%.*} < 8)) || export GGML_TEST_MMQ_BATCH=1
-[[ $capability != 9.0 ]] || export GGML_TEST_MMQ_F16=1
+((!hopper)) || export GGML_TEST_MMQ_F16=1
 
 matmuls=MMQ_BATCH,MMQ_BATCH_FUSED,MMQ_BATCH_EXPERTS
 start MMQ_BATCH ops "$bin/test-backend-ops" -o "$matmuls,MMQ_BATCH_EXACT" -j 4
