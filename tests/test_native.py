@@ -106,9 +106,8 @@ def test_example_runs_every_source(plain, name):
 
 @pytest.mark.parametrize("length", [1, 4.5, 16])
 def test_synthetic_walk_has_its_mean_length(length):
-    result = example(
-        "-p", "def", "-n", int(length * 200), "-c", 4096, "--seed", 1, "--ignore-eos", "--spec-synth-len", length
-    )
+    flags = ["--ignore-eos", "--spec-synth-len", length, "--spec-tree-budget", 23]
+    result = example("-p", "def", "-n", int(length * 200), "-c", 4096, "--seed", 1, *flags)
     assert float(re.search(r"([\d.]+) tokens per round", result.stderr)[1]) == pytest.approx(length, rel=0.2)
     assert float(re.search(r"([\d.]+) drafted per round", result.stderr)[1]) > 22
 

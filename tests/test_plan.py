@@ -83,7 +83,7 @@ def test_no_layer_leaves_the_gpu_for_a_guess_unless_it_is_named():
 
 
 def test_the_ubatch_goes_before_a_layer_does():
-    tight = (GB16, "27b-q3_k_m", "-np", "1", "-c", "21504")
+    tight = (GB16, "27b-q3_k_m", "-np", "1", "-c", "22528")
     ours, fixed = plan(*tight), plan(*tight, "-ub", "512")
     assert (ours.ubatch, ours.host_mib, ours.sources) == (256, 0, "mtp + lookup"), ours.text
     assert (fixed.ubatch, fixed.host_mib, fixed.sources) == (512, 0, "lookup"), fixed.text

@@ -167,7 +167,8 @@ def test_a_seeded_request_grows_the_same_trees_where_bits_can_differ(budget):
 
 def test_so_does_a_python_call(load):
     drafter = LlamaTreeDecoding(demo_models.DRAFT)
-    llama = load(drafter, demo_models.TARGET)
+    with pytest.warns(UserWarning, match="flash_attn=False"):
+        llama = load(drafter, demo_models.TARGET, flash_attn=False)
 
     def call(index):
         llama.reset()

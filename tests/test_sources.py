@@ -146,9 +146,9 @@ def test_lookup_doubts_its_rates_once_a_request_and_not_once_a_batch():
 
     text = [5, 6, 7] * 20
     with drive(demo_models.target_f32(), LlamaTreeDecoding(), text) as driver:
-        for _ in range(8):  # the repeat keeps breaking off, and coming back
+        for stray in range(100, 108):  # the repeat keeps breaking off, and coming back
             driver.verify()
-            driver.accept([9])
+            driver.accept([stray])
             for token in (5, 6, 7) * 3:
                 driver.verify()
                 driver.text.append(token)

@@ -430,6 +430,8 @@ void test_kept_graphs(testing & t, const models & m) {
         r.prompt(s, 5);
     }
 
+    llama_perf_context_reset(r.ctx.get());
+
     int32_t n_rounds = 0;
     for (uint32_t set = 1; set < 1u << N_SEQ; ++set, ++n_rounds) {
         std::vector<llama_seq_id> busy;

@@ -56,8 +56,8 @@ common_tree_round::common_tree_round(const common_tree_env & env, std::vector<co
     pass(ctx) {
     budget_max = std::min(plan.budget_max, has_trees ? INT32_MAX : n_ordinary);
 
-    if (plan.budget == 0) {
-        budget_max = std::min(budget_max, panel.size() > 0 ? panel.info(0).n_depth : 0);
+    if (plan.budget == 0 && panel.size() > 0) {
+        budget_max = std::min(budget_max, panel.info(0).n_depth);
     }
     if (has_trees && !llama_tree_reserve(ctx, plan.n_nodes())) {
         throw std::runtime_error(string_format("no memory for trees of %d nodes: lower the budget", plan.n_nodes()));

@@ -32,7 +32,7 @@ static bool has_tree_ops(const llama_model & model, ggml_backend_dev_t device) {
 }
 
 bool llama_memory_tree::composes(const llama_model & model) {
-    if (!llama_tree_record::refusal(model).empty()) {
+    if (model.hparams.vocab_only || !llama_tree_record::refusal(model).empty()) {
         return false;
     }
 

@@ -106,9 +106,12 @@ void use_chains(common_spec_plan & plan, const common_params & flags, const comm
 
     const int32_t n_max = common_speculative_n_max(&chained);
 
+    // of lookup's chain, or the caller's own
+    const int32_t n_free = std::min(plan.n_depth_max, plan.budget > 0 ? plan.budget : BUDGET_AUTO_MAX);
+
     plan.mode        = !caller.has_chains ? spec_mode::TREES : n_max > 0 ? spec_mode::CHAINS : spec_mode::NONE;
     plan.budget      = 0;
-    plan.budget_max  = n_max > 0 || caller.has_chains ? n_max : std::min(plan.n_depth_max, BUDGET_AUTO_MAX);
+    plan.budget_max  = n_max > 0 || caller.has_chains ? n_max : n_free;
     plan.n_depth_max = plan.drafter ? plan.n_chain : plan.n_depth_max;
     plan.n_snapshots = chained.need_n_rs_seq();
 }
