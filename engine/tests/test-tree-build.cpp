@@ -317,7 +317,7 @@ static void test_auto(testing & t) {
         for (int i = 0; i < 1000; ++i) {
             const double t_plain_us = i / 50 % 2 ? 100.0 * swing : 100.0;
 
-            if (gate.should_run(t_plain_us, true)) {
+            if (gate.should_run(t_plain_us, t_plain_us)) {
                 gate.t_first.learn(0.5 * t_plain_us);
                 gate.learn({ n_tokens, 1.1 * t_plain_us, n_tokens_without, 1.0, 0.0 }, 0.5 * t_plain_us);
                 n++;
@@ -333,6 +333,24 @@ static void test_auto(testing & t) {
 
         t.assert_true("a useless source is probed rarely", count_turns(gate, 1.0, 1.0) < 30);
         t.assert_true("a useful one runs", count_turns(gate, 4.0, 1.0) > 940);
+    });
+
+    t.test("a second try of the plain pass stops a useful source only briefly", [](testing & t) {
+        common_tree_costs costs;
+        common_tree_gate  gate;
+
+        int n_paused = 0;
+        for (int i = 0; i < 400; ++i) {
+            if (i >= 3 && gate.should_run(costs.estimate(1, 1), costs.measured(1, 1))) {
+                costs.learn(1, 8, 105.0);
+                gate.t_first.learn(50.0);
+                gate.learn({ 3.0, 105.0, 1.0, 1.0, 0.0 }, 50.0);
+            } else {
+                costs.learn(1, 1, 100.0);
+                n_paused += i >= 3;
+            }
+        }
+        t.assert_equal(1, n_paused);
     });
 
     t.test("a slow spell does not wake a useless source", [&](testing & t) {
@@ -351,7 +369,7 @@ static void test_auto(testing & t) {
                 if (i % 50 == 0) {
                     gate.restart();
                 }
-                if (gate.should_run(100.0, true)) {
+                if (gate.should_run(100.0, 100.0)) {
                     gate.t_first.learn(50.0);
                     gate.learn({ 1.0, 100.0, 1.0, 1.0, 0.0 }, t_probe_us);
                     n++;

@@ -275,9 +275,7 @@ int32_t common_tree_round::decode() {
         add(w.tree, is_ordinary ? w.tree.nodes.size() : padded_size(w), w.request.seq_id, w.request.pos, true);
     }
 
-    static const int tune = getenv("TUNE") ? atoi(getenv("TUNE")) : 0;  // TEMP
-    return pass.run(has_trees && !(is_ordinary && (tune & 2)) ? n_kv_step : 0,
-                    is_ordinary && !(tune & 1) ? 0 : LLAMA_TOP_LOGITS_MAX, false);
+    return pass.run(has_trees ? n_kv_step : 0, has_trees ? LLAMA_TOP_LOGITS_MAX : 0, /*allows_gaps =*/false);
 }
 
 // false if the cache has no room

@@ -100,7 +100,7 @@ void common_tree_grower::draft(std::vector<common_tree_walk> & walks, size_t n_s
 
         t.ran = t.can_expand = !anchors.empty() && !(nominal && panel.info(s).shares_texts) &&
                                (panel.info(s).is_free || !all_auto(walks) ||
-                                t.gate.should_run(costs.estimate(n_seqs, n_seqs), costs.is_known(n_seqs, n_seqs)));
+                                t.gate.should_run(costs.estimate(n_seqs, n_seqs), costs.measured(n_seqs, n_seqs)));
         t.n_levels = t.t_first_us = t.t_round_us = 0;
 
         // two sources that guess alike each add little, and must not both stop for that

@@ -79,6 +79,16 @@ bool common_tree_costs::is_known(int32_t n_seqs, int32_t n_nodes) const {
     return by_size != entries.end() && by_size->second.count(n_nodes) && by_size->second.at(n_nodes).is_known();
 }
 
+double common_tree_costs::measured(int32_t n_seqs, int32_t n_nodes) const {
+    if (!is_known(n_seqs, n_nodes)) {
+        return 0.0;
+    }
+
+    const entry & e = entries.at(n_seqs).at(n_nodes);
+
+    return e.cost_us() / e.hope;
+}
+
 int32_t common_tree_costs::largest_known(int32_t n_seqs) const {
     int32_t largest = 0;
     if (const auto by_size = entries.find(n_seqs); by_size != entries.end()) {
@@ -214,12 +224,13 @@ double common_tree_timer::cost_us() const {
     return *std::min_element(samples.begin(), samples.end());
 }
 
-bool common_tree_gate::should_run(double t_plain_us, bool is_measured) {
-    // what slows the passes during a pause, a busy machine or a longer context, would slow the source's rounds too
-    if (is_paused() && is_measured && t_measured_us > 0.0) {
-        mean.t_us *= t_plain_us / t_measured_us;
+bool common_tree_gate::should_run(double t_plain_us, double t_plain_measured_us) {
+    // What slows the passes during a pause, a busy machine or a longer context, would slow the source's rounds too.
+    // A hope that comes to nothing would not.
+    if (is_paused() && t_plain_measured_us > 0.0 && t_measured_us > 0.0) {
+        mean.t_us *= t_plain_measured_us / t_measured_us;
     }
-    t_measured_us = is_measured ? t_plain_us : 0.0;
+    t_measured_us = t_plain_measured_us;
 
     const double t_own_us = t_first.cost_us() + mean.n_levels * t_level.cost_us();
 

@@ -35,6 +35,9 @@ class common_tree_costs {
 
     bool is_known(int32_t n_seqs, int32_t n_nodes) const;
 
+    // what a known size has cost, whatever is hoped of it; else 0
+    double measured(int32_t n_seqs, int32_t n_nodes) const;
+
     // 0 if no size is known
     int32_t largest_known(int32_t n_seqs) const;
 
@@ -118,8 +121,8 @@ class common_tree_gate {
     common_tree_timer t_first;  // of observe() and propose()
     common_tree_timer t_level;
 
-    // t_plain_us is the cost of a pass without drafted nodes, measured or still a guess
-    bool should_run(double t_plain_us, bool is_measured);
+    // Of a pass without drafted nodes: what it is expected to cost, and what it has cost, or 0.
+    bool should_run(double t_plain_us, double t_plain_measured_us);
 
     // t_spent_us is all that the source has taken since the last sample
     void learn(const sample & round, double t_spent_us);
@@ -148,7 +151,7 @@ class common_tree_gate {
     int64_t n_rounds = 0;
 
     double t_probe_us    = 0.0;
-    double t_measured_us = 0.0;  // the last t_plain_us, unless that was a guess
+    double t_measured_us = 0.0;  // the last t_plain_measured_us
 
     int32_t n_wait   = 0;  // rounds until the next probe
     int32_t n_pause  = 0;  // length of the current pause
