@@ -1,6 +1,7 @@
 """The installed llama-server on loopback, with the F32 demo target."""
 
 import contextlib
+import functools
 import re
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import demo_models
 import httpx
@@ -59,6 +61,13 @@ def serve(*flags, draft=demo_models.DRAFT, target=None, defaults=False):
                 yield Client(process, http, log)
             except httpx.TransportError as error:
                 pytest.fail(f"{error}\n{log.read_text(errors='replace')[-3000:]}", pytrace=False)
+
+
+@contextlib.contextmanager
+def writes_may_fail():
+    """In servers that start inside, a write past RLIMIT_FSIZE fails as on a full disk, and is no fatal signal."""
+    with mock.patch.object(subprocess, "Popen", functools.partial(subprocess.Popen, restore_signals=False)):
+        yield
 
 
 def free_port():

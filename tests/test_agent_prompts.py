@@ -3,39 +3,47 @@
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import llamas
 import pytest
 from servers import F16_CACHE, serve
 
 from bench import rereading
-from llama_cpp import GGML_TYPE_F16, LlamaRAMCache
+from llama_cpp import LlamaRAMCache
 from llama_cpp.dflash import _checkpoints
 
 INTERVAL = 1024
 LONG = ["--override-kv", "qwen35.context_length=int:8192", *F16_CACHE]
 
 
-def assert_read_once(turns):
+# the turns that may read more than is new, and by how much: the first to leave a text where no checkpoint is
+FIRST_PARTINGS = {"agent": {8: INTERVAL}, "questions": {1: 516}, "folders": {1: INTERVAL}}
+scripts = pytest.mark.parametrize("script", rereading.SCRIPTS)
+
+
+def assert_read_once(ask, script):
+    turns = rereading.count(ask, script())
     print(turns)
-    assert len(turns) == 10
-    for turn in turns:
-        assert turn.n_read <= turn.n_new + 64 + (INTERVAL if turn.kind == "edit" else 0), turn
+    assert len(turns) >= 4
+    for index, turn in enumerate(turns):
+        assert turn.n_read <= turn.n_new + 64 + FIRST_PARTINGS[script.__name__].get(index, 0), (index, turn)
 
 
+@scripts
 @pytest.mark.parametrize(
     "flags", [["-np", 1, "-ub", 2048], ["-b", 128, "--ctx-checkpoints", 8]], ids=["large", "small"]
 )
-def test_the_server_reads_only_what_is_new(flags):
+def test_the_server_reads_only_what_is_new(flags, script):
     common = ["-c", 8192, "--checkpoint-min-step", INTERVAL, *LONG]
     with serve(*common, *flags, target=llamas.qwen_chat_target()) as client:
-        assert_read_once(rereading.count_on_server(client.process))
+        assert_read_once(partial(rereading.ask_server, client.process), script)
 
 
-def test_python_reads_only_what_is_new(load, monkeypatch):
+@scripts
+def test_python_reads_only_what_is_new(load, monkeypatch, script):
     monkeypatch.setattr(_checkpoints, "INTERVAL", INTERVAL)
-    options = {"n_ctx": 8192, "flash_attn": True, "type_k": GGML_TYPE_F16, "type_v": GGML_TYPE_F16}
-    llama = load(llamas.dflash(), llamas.qwen_chat_target(), **options)
+    llama = load(llamas.dflash(), llamas.qwen_chat_target(), n_ctx=8192, **llamas.SAME_BITS)
     llama.set_cache(LlamaRAMCache())
     sizes = llamas.count_decoded(llama)
 
@@ -44,7 +52,7 @@ def test_python_reads_only_what_is_new(load, monkeypatch):
         reply = llama.create_chat_completion(messages, max_tokens=8, temperature=0)
         return llama.input_ids[: reply["usage"]["prompt_tokens"]].tolist(), sum(sizes)
 
-    assert_read_once(rereading.count(ask))
+    assert_read_once(ask, script)
 
 
 def test_a_stream_goes_on_while_a_long_prompt_is_read():

@@ -12,38 +12,43 @@ from llama_cpp import LlamaDiskCache
 from llama_cpp.dflash.convert import convert
 
 drafts = pytest.mark.parametrize("make_draft", [lambda: None, stored.draft], ids=["plain", "draft"])
+ages = pytest.mark.parametrize("folder", stored.FOLDERS, ids=lambda folder: folder.name)
 
 
+@ages
 @drafts
 @pytest.mark.filterwarnings("error:the draft's part")
-def test_python_state(make_draft):
+def test_python_state(make_draft, folder):
     llama = stored.load(make_draft())
-    llama.load_state(stored.old_state())
+    llama.load_state(stored.old_state(folder))
     decoded = count_decoded(llama)
     assert stored.continuation(llama) == stored.CONTINUATION
     assert decoded[0] == 1
 
 
-def test_python_state_brings_its_checkpoint():
+@ages
+def test_python_state_brings_its_checkpoint(folder):
     llama = stored.load()
-    llama.load_state(stored.old_state())
+    llama.load_state(stored.old_state(folder))
     decoded = count_decoded(llama)
     assert stored.answer(llama) == stored.ANSWER
     assert decoded[0] == 4
 
 
+@ages
 @drafts
-def test_disk_cache(make_draft, tmp_path):
+def test_disk_cache(make_draft, folder, tmp_path):
     llama = stored.load(make_draft())
-    llama.set_cache(LlamaDiskCache(str(shutil.copytree(stored.FOLDER / "disk-cache", tmp_path / "cache"))))
+    llama.set_cache(LlamaDiskCache(str(shutil.copytree(folder / "disk-cache", tmp_path / "cache"))))
     decoded = count_decoded(llama)
     assert stored.continuation(llama) == stored.CONTINUATION
     assert decoded[0] == 1
 
 
+@ages
 @pytest.mark.parametrize("draft", [None, stored.DRAFT], ids=["plain", "draft"])
-def test_slot_file(draft, tmp_path):
-    shutil.copy(stored.FOLDER / "slot.bin", tmp_path)
+def test_slot_file(draft, folder, tmp_path):
+    shutil.copy(folder / "slot.bin", tmp_path)
     with serve("--slot-save-path", tmp_path, "-np", "1", target=stored.TARGET, draft=draft) as client:
         response = client.http.post("/slots/0?action=restore", json={"filename": "slot.bin"})
         assert response.status_code == 200, response.text

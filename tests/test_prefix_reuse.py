@@ -62,7 +62,7 @@ def test_checkpoints_are_bounded(load, limit):
     tokens = long_prompt(llama, 300)
     for end in range(50, 301, 50):
         generate(llama, tokens[:end], 2)
-    assert len(llama._session._checkpoints.states) == limit
+    assert min(limit, 2) <= len(llama._session._checkpoints.states) <= limit
     assert tokens_read(llama, lambda: generate(llama, tokens, 1)) == (4 if limit else 300)
 
 

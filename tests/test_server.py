@@ -6,10 +6,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import demo_models
-import numpy as np
 import openai
 import pytest
-from gguf import GGUFWriter
+import tunes
 from mixtures import useless
 from odd_drafts import DEFECTS, with_defect
 from servers import refusal, serve
@@ -208,25 +207,10 @@ def test_openai_client_with_tools_streaming_and_a_reasoning_budget():
     assert results[0] == results[1]
 
 
-def test_lora_per_request(prompts, tmp_path):
-    from gguf_edit import GGUFFile
-
-    rng, name = np.random.default_rng(0), "blk.0.ffn_down.weight"
-    rows, columns = GGUFFile.load(demo_models.target_f32()).values(name).shape
-    writer = GGUFWriter(tmp_path / "lora.gguf", "qwen35")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 4)
-    writer.add_tensor(name + ".lora_a", rng.normal(0, 0.2, (4, columns)).astype(np.float32))
-    writer.add_tensor(name + ".lora_b", rng.normal(0, 0.2, (rows, 4)).astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
+def test_lora_per_request(prompts):
     texts = []
     for draft in (None, demo_models.DRAFT):
-        with serve("--lora", tmp_path / "lora.gguf", draft=draft) as client:
+        with serve("--lora", tunes.lora(demo_models.target_f32()), draft=draft) as client:
             texts.append([client.complete(prompts[0], lora=[{"id": 0, "scale": s}])["tokens"] for s in (1, 0, 1)])
     assert texts[0] == texts[1]
     assert texts[1][0] != texts[1][1]

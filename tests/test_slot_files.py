@@ -7,11 +7,12 @@ import resource
 import struct
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import stored
-from servers import serve
+from servers import serve, writes_may_fail
 
 TEXT = stored.PROMPT + stored.ANSWER
 
@@ -84,9 +85,9 @@ def test_a_damaged_later_part_is_dropped_alone(server, mark, part):
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_debris(tmp_path):
-    with saved(tmp_path) as client:
+    with writes_may_fail(), saved(tmp_path) as client:
         whole = (tmp_path / "slot.bin").read_bytes()
-        (tmp_path / "slot.bin.partial").symlink_to("/dev/full")
+        resource.prlimit(client.process._process.pid, resource.RLIMIT_FSIZE, (len(whole) // 2,) * 2)
         assert act(client, "save").status_code == 500
         settle(client)
         assert (tmp_path / "slot.bin").read_bytes() == whole
@@ -101,9 +102,22 @@ def test_a_kill_during_a_write_leaves_the_old_file(tmp_path):
         with pytest.raises(Exception, match=r"disconnected|reset"):
             act(client, "save")
     assert (tmp_path / "slot.bin").read_bytes() == whole
-    assert len(os.listdir(tmp_path)) == 2
+    (debris,) = tmp_path.glob("*.partial")
+    with saved(tmp_path):
+        assert debris.exists(), "its writer may be alive"
+    os.utime(debris, (0, 0))
     with saved(tmp_path):
         assert os.listdir(tmp_path) == ["slot.bin"]
+
+
+def test_two_servers_that_save_one_name_never_mix_their_states(tmp_path):
+    texts = [TEXT, TEXT[::-1]]
+    with saved(tmp_path) as first, saved(tmp_path) as second, ThreadPoolExecutor(2) as pool:
+        want = [client.complete(text, n_predict=8)["tokens"] for client, text in zip((first, second), texts)]
+        for _ in range(20):
+            assert [done.status_code for done in pool.map(act, (first, second), ["save"] * 2)] == [200, 200]
+        assert act(first, "restore").status_code == 200
+        assert [first.complete(text, n_predict=8)["tokens"] for text in texts] == want
 
 
 def mutated(data, rng):
@@ -129,8 +143,11 @@ def mutate(client, folder, data, count, is_sealed):
         status = restore(client, folder, mutated(data, random.Random(seed))).status_code
         assert status in (200, 400), seed
         refused += status == 400
-        # without a seal the values may be wrong, and a NaN stays in the cache's unused cells
+        # without a seal the values may be wrong, but not for the next prompt
         assert goes_on(client)[0] or not is_sealed, seed
+        if not is_sealed:
+            reply = client.complete(stored.PROMPT, n_predict=stored.N_NEW, cache_prompt=False)
+            assert reply["content"] == stored.ANSWER, seed
     return refused
 
 

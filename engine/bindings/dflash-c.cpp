@@ -1,5 +1,6 @@
 #include "dflash-c.h"
 
+#include "dflash-guard.h"
 #include "llama-cpp.h"
 #include "llama-tree.h"
 #include "spec/setup/planner.h"
@@ -30,19 +31,6 @@ struct llama_dflash {
 
     common_tree_bytes state;  // the last that was saved
 };
-
-static thread_local std::string last_error;
-
-template <typename T, typename F> static T guarded(T on_error, F body) {
-    try {
-        return body();
-    } catch (const std::exception & err) {
-        last_error = err.what();
-    } catch (...) {
-        last_error = "unknown error";
-    }
-    return on_error;
-}
 
 static void require(bool ok, const std::string & problem) {
     if (!ok) {

@@ -1,6 +1,7 @@
 #include "dflash-chat.h"
 
 #include "chat.h"
+#include "dflash-guard.h"
 #include "llama-cpp.h"
 #include "sampling.h"
 
@@ -32,25 +33,8 @@ struct llama_dflash_reply {
     bool            has_ended = false;
 };
 
-static thread_local std::string last_error;
-
-template <typename F> static auto guarded(F body) -> decltype(body()) {
-    try {
-        return body();
-    } catch (const std::exception & err) {
-        last_error = err.what();
-    } catch (...) {
-        last_error = "unknown error";
-    }
-    return nullptr;
-}
-
-const char * llama_dflash_chat_error(void) {
-    return last_error.c_str();
-}
-
 llama_dflash_chat * llama_dflash_chat_init(const llama_model * model, const char * source) {
-    return guarded([&] {
+    return guarded_or_null([&] {
         auto chat = std::make_unique<llama_dflash_chat>();
 
         chat->vocab         = llama_model_get_vocab(model);
@@ -93,7 +77,7 @@ static common_chat_templates_inputs inputs_of(const llama_dflash_chat & chat, co
 }
 
 llama_dflash_reply * llama_dflash_reply_init(const llama_dflash_chat * chat, const char * request) {
-    return guarded([&] {
+    return guarded_or_null([&] {
         const common_json fields = common_json::parse(request);
 
         auto reply = std::make_unique<llama_dflash_reply>();
@@ -193,7 +177,7 @@ struct likeliest_allowed {
 }  // namespace
 
 llama_sampler * llama_dflash_reply_sampler(const llama_dflash_reply * reply, int32_t n_keep) {
-    return guarded([&] {
+    return guarded_or_null([&] {
         llama_sampler_ptr grammar(llama_sampler_init_grammar(reply->vocab, reply->grammar.c_str(), "root"));
         if (!grammar) {
             throw std::invalid_argument("the tools' grammar does not parse");
@@ -249,7 +233,7 @@ static common_json delta_of(const common_chat_msg_diff & diff) {
 }
 
 const char * llama_dflash_reply_feed(llama_dflash_reply * reply, const char * pieces, bool is_last) {
-    return guarded([&] {
+    return guarded_or_null([&] {
         if (reply->has_ended) {
             throw std::invalid_argument("this reply has ended");
         }

@@ -1,7 +1,7 @@
 #pragma once
 
 // llama-server's chat templates, tool grammars and reply parser, with a C ABI. Structured values are JSON.
-// No exception crosses it: a call that fails returns NULL, and llama_dflash_chat_error() says why.
+// No exception crosses it: a call that fails returns NULL, and llama_dflash_last_error() says why.
 
 #include "dflash-c.h"
 
@@ -11,9 +11,6 @@ extern "C" {
 
 struct llama_dflash_chat;   // a template
 struct llama_dflash_reply;  // one answer to it
-
-// of the last call that failed on this thread
-LLAMA_DFLASH_API const char * llama_dflash_chat_error(void);
 
 // source is the template's Jinja text. The model has to outlive each call on the template and its replies.
 LLAMA_DFLASH_API struct llama_dflash_chat * llama_dflash_chat_init(const struct llama_model * model,

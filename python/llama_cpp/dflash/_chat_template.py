@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from llama_cpp import Llama
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
-    "chat_error": (c_char_p,),
     "chat_init": (c_void_p, c_void_p, c_char_p),
     "chat_free": (None, c_void_p),
     "chat_has_tools": (c_bool, c_void_p),
@@ -40,7 +39,7 @@ def _library() -> ctypes.CDLL:
 
 def _checked(result: Any, error: type[Exception] = ValueError) -> Any:
     if result is None:
-        raise error(_library().llama_dflash_chat_error().decode("utf-8", "replace").strip())
+        raise error(_native.last_error().strip())
     return result
 
 

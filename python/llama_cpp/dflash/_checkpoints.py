@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
 
 from llama_cpp import llama_cpp
 
+from . import _native
+
 Blob = npt.NDArray[np.uint8]
 
-# In a bare text, checkpoints sit this far before the end. Each costs a pass and a copy of 150 MiB on the 27B.
-DISTANCES = (4, 32, 512)
-# In a chat, one this near to a place serves it: the tokens between are read again faster than a state is copied.
-NEAR = 48
 SHORTEST_PREFIX = 32
 INTERVAL = 8192
+# before the end of a bare text, which may be a chat in a format of its own
+_LAST_LINE = 32
 # the most tokens between the end of one message and the `<think>` that opens the next
 _HEADER = 16
 
 
 def chat_places(tokens: npt.NDArray[np.intc], message_ends: Sequence[int], think: Sequence[int]) -> list[int]:
-    """Where the next prompt is likely to leave this one, the likeliest first. Empty if it is not a chat.
+    """The start of the last message, then where the next prompt is likely to leave this one. Empty if it is not a chat.
 
-    The end serves a retry. The first message that holds thinking loses it once the user speaks again. A side request
-    shares only the first message, and an edit changes the user's last.
+    The first message that holds thinking loses it once the user speaks again. A side request shares only the first
+    message, and an edit changes the user's last.
     """
     starts: list[int] = (np.flatnonzero(np.isin(tokens, message_ends)) + 1).tolist()
     if not starts:
@@ -36,8 +38,7 @@ def chat_places(tokens: npt.NDArray[np.intc], message_ends: Sequence[int], think
         return any(tokens[at : at + len(think)].tolist() == think for at in range(start, start + _HEADER))
 
     reply = next((index for index, start in enumerate(starts) if thinks(start)), len(starts) - 1)
-    end = starts[-1] if 0 < len(tokens) - starts[-1] <= NEAR else len(tokens) - DISTANCES[0]
-    return [end, *(at for at in (starts[reply], starts[0], starts[max(reply - 1, 0)]) if at < end)]
+    return [starts[-1], starts[reply], starts[0], starts[max(reply - 1, 0)]]
 
 
 def read_sequence(ctx: llama_cpp.llama_context_p, flags: int = 0, reuse: Blob | None = None) -> Blob:
@@ -57,34 +58,37 @@ def _as_c_array(blob: Blob) -> ctypes.Array[ctypes.c_uint8]:
 
 
 class Checkpoints:
-    """At most `limit` states, each keyed by the number of tokens of the current text that it has read."""
+    """At most `limit` states, each keyed by the number of tokens of the current text that it has read.
+
+    The server's planner says where they go, and which to give up.
+    """
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
+        self.limit = limit if limit and _native.is_present() else 0
         self.states: dict[int, Blob] = {}
         self.drafts: dict[int, Blob] = {}  # the sources' at some of them, since a window cannot move back either
-        self._places: list[int] = []  # of the latest chat
+        self._uses: collections.Counter[int] = collections.Counter()
+        self._parting = -1  # where the next prompt leaves the last
+        self._prompt = _native.Outline()
 
     def plan(self, start: int, end: int, places: list[int]) -> list[int]:
         """Where to stop for a checkpoint while reading a prompt from `start` to `end`. See `chat_places`."""
-        self._places = places[: self.limit]
-        wanted = self._places or [end - distance for distance in DISTANCES[: self.limit]]
-        last = max(self.states, default=0)
-        if len(wanted) < self.limit:
-            wanted = [*wanted, *range(max(last + INTERVAL, start), wanted[0], INTERVAL)]
-        stops = []
-        for at in sorted(wanted):
-            near = NEAR if places and at != places[0] and last else 0
-            if at >= max(start, SHORTEST_PREFIX) and at > last + near:
-                stops.append(last := at)
-        return stops
+        reply, *turns = places or [-1, end - _LAST_LINE, -1, -1]
+        self._prompt = _native.Outline(end, reply, (*turns,), self._parting, INTERVAL, self.limit)
+        self._parting = -1
+        stops, at = [max(self.states, default=0)], max(start, SHORTEST_PREFIX)
+        while (
+            self.limit and 0 < (at := _native.library().llama_dflash_next_checkpoint(self._prompt, stops[-1], at)) < end
+        ):
+            stops.append(at)
+        return stops[1:]
 
     def take(self, ctx: llama_cpp.llama_context_p, position: int, draft: Blob | None) -> None:
-        evicted = self.states.pop(self._least_useful(position)) if len(self.states) >= self.limit else None
-        self.states[position] = read_sequence(ctx, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, evicted)
-        self.drafts = {
-            at: blob for at, blob in {**self.drafts, position: draft}.items() if at in self.states and blob is not None
-        }
+        kept = self._sifted([*sorted(self.states), position], self.limit)
+        spares = [self._drop(at) for at in self.states.keys() - kept]
+        self.states[position] = read_sequence(ctx, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, *spares[:1])
+        if draft is not None:
+            self.drafts[position] = draft
 
     def restore(self, ctx: llama_cpp.llama_context_p, n_tokens: int) -> int:
         """Load the last state at or before `n_tokens` and return its position, or 0 if there is none."""
@@ -95,24 +99,39 @@ class Checkpoints:
         ):
             self.drop_after(0)
             raise RuntimeError("a checkpoint of the recurrent state is damaged, and has been dropped")
+        self._uses[position] += 1
         return position
 
     def drop_after(self, n_tokens: int) -> None:
         for position in [at for at in self.states if at > n_tokens]:
-            del self.states[position]
-            self.drafts.pop(position, None)
+            self._drop(position)
+            if n_tokens:
+                self._parting = n_tokens
+
+    @contextlib.contextmanager
+    def keeping(self, n_tokens: int) -> Iterator[None]:
+        """Around the load of a text that starts with the same `n_tokens`: their checkpoints serve it too."""
+        states = {at: blob for at, blob in self.states.items() if at <= n_tokens}
+        drafts = dict(self.drafts)
+        yield
+        for at in sorted(states.keys() - self.states.keys(), reverse=True)[: max(self.limit - len(self.states), 0)]:
+            self.states[at] = states[at]
+            if at in drafts:
+                self.drafts[at] = drafts[at]
 
     def worth_saving(self) -> dict[int, Blob]:
-        """The newest, and those for dropped thinking and a side request. Copies, since eviction reuses a buffer."""
-        positions = {*sorted(self.states)[-1:], *self._serving(self._places[:3])}
-        return {position: self.states[position].copy() for position in sorted(positions)}
+        """The newest, and in a chat those for dropped thinking and a side request. Copies, since buffers are reused."""
+        kept = self._sifted(sorted(self.states), 3 if self._prompt.reply > 0 else 1) if self.states else set()
+        return {position: self.states[position].copy() for position in sorted(kept)}
 
-    def _serving(self, places: list[int]) -> set[int]:
-        before = ([at for at in self.states if place - NEAR <= at <= place] for place in places)
-        return {max(near) for near in before if near}
+    def _drop(self, position: int) -> Blob:
+        self.drafts.pop(position, None)
+        del self._uses[position]
+        return self.states.pop(position)
 
-    def _least_useful(self, end: int) -> int:
-        """The one whose loss adds the least reading, relative to what an edit there must read anyway."""
-        positions, needed = sorted(self.states), self._serving(self._places)
-        gaps = {at: at - before for before, at in zip([0, *positions], positions)}
-        return min(positions, key=lambda at: (at in needed, gaps[at] / (end - at + DISTANCES[0])))
+    def _sifted(self, positions: list[int], limit: int) -> set[int]:
+        prompt = _native.Outline.from_buffer_copy(self._prompt)
+        prompt.n_count = limit
+        kept, uses = np.array(positions, np.int32), np.array([self._uses[at] for at in positions], np.int32)
+        _native.library().llama_dflash_sift_checkpoints(prompt, kept.ctypes.data, uses.ctypes.data, len(kept))
+        return set(kept.tolist()) - {0}

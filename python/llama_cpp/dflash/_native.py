@@ -1,4 +1,4 @@
-"""ctypes declarations of libllama-dflash; dflash-c.h documents each call. ctypes releases the GIL around them."""
+"""ctypes declarations of libllama-dflash; its headers document each call. ctypes releases the GIL around them."""
 
 from __future__ import annotations
 
@@ -31,6 +31,17 @@ class Params(ctypes.Structure):
     )
 
 
+class Outline(ctypes.Structure):
+    _fields_ = (
+        ("n_tokens", c_int32),
+        ("reply", c_int32),
+        ("turns", c_int32 * 3),
+        ("parting", c_int32),
+        ("n_step", c_int32),
+        ("n_count", c_int32),
+    )
+
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "last_error": (c_char_p,),
     "default_params": (Params,),
@@ -53,13 +64,28 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "commit": (c_int32, c_void_p, c_int32),
     "get_stats": (None, c_void_p, c_void_p),
     "get_candidates": (c_int32, c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_int32),
+    "origin": (c_char_p, c_void_p, c_char_p, c_void_p, c_void_p, c_char_p, c_float),
+    "origin_conflict": (c_char_p, c_char_p, c_char_p),
+    "prove": (c_bool, c_void_p, c_void_p, c_int32),
+    "checkpoint_is_finite": (c_bool, c_void_p, c_void_p, c_size_t),
+    "next_checkpoint": (c_int32, ctypes.POINTER(Outline), c_int32, c_int32),
+    "sift_checkpoints": (c_bool, ctypes.POINTER(Outline), c_void_p, c_void_p, c_int32),
 }
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Loaded on first use, so that a `Llama` with no draft also runs on a stock libllama."""
     return declare(load_shared_library("llama-dflash", llama_cpp._base_path), _SIGNATURES)
+
+
+@functools.cache
+def is_present() -> bool:
+    """LLAMA_CPP_LIB_PATH may name a stock libllama. A `Llama` with no draft then runs as stock's does."""
+    try:
+        library()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def declare(lib: ctypes.CDLL, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:

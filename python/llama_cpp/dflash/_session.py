@@ -19,7 +19,7 @@ import numpy as np
 from llama_cpp import llama_cpp
 from llama_cpp._internals import require_open
 
-from . import _states
+from . import _origin, _states
 from ._checkpoints import Checkpoints, chat_places
 from ._guard import guarded
 from ._states import Logits, SavedSession
@@ -42,6 +42,10 @@ class Session:
         self.llama = cast("Llama", weakref.proxy(llama))
         self.n_checkpoints = checked_int("n_checkpoints", n_checkpoints, 0)
         self.logits_all = llama._logits_all  # as the user asked
+        self.origin = _origin.origin_of(llama)
+        self.foreign_keys: set[tuple[int, ...]] = (
+            set()
+        )  # of a disk cache's entries that have proved to be another model's
         self.verifier: Verifier | None = None
         self.paused: Stream | None = None  # the one stream that may be resumed
         self._drafter: LlamaDraftModel | None = None
@@ -178,11 +182,16 @@ class Session:
         if not is_loaded:
             llama._ctx.kv_cache_clear()
             raise _states.refusal(llama, saved)
+        _states.prove(llama, state)
         llama.n_tokens = state.n_tokens
         if saved is None:
             return
         if self._checkpoints.limit:
-            self._checkpoints.states = {at: blob.copy() for at, blob in saved["checkpoints"].items()}
+            self._checkpoints.states = {
+                at: blob.copy()
+                for at, blob in saved["checkpoints"].items()
+                if "checksum" in saved or _origin.is_finite(llama, blob)
+            }
         if saved["logits"] is not None:
             self._logits, self._has_logits = (saved.get("n_tokens", state.n_tokens), saved["logits"]), True
             llama._requires_eval = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy.typing as npt
 
 from llama_cpp import llama_cpp
 
+from . import _origin
 from ._checkpoints import Blob
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ class StateError(ValueError, RuntimeError):
     """A saved state is damaged, or does not fit the model."""
 
 
-class _Mismatch(StateError):
-    """The state is whole, and another model or other settings could use it."""
+class Mismatch(StateError):
+    """The state may be whole, and another model or other settings could use it."""
 
 
 class _Parts(TypedDict):
@@ -40,14 +40,15 @@ class SavedSession(_Parts, total=False):
     """
 
     n_tokens: int  # the state's own may have been lowered since
-    settings: dict[str, str]
+    settings: dict[str, str]  # from 0.3.38+ddtree.3 on, with "origin"
     checksum: int
     drafts_checksum: int
 
 
 def seal(llama: Llama, state: LlamaState) -> LlamaState:
     saved: Any = state.session
-    saved.update(n_tokens=state.n_tokens, settings=_settings(llama), drafts_checksum=_crc(saved["drafts"]))
+    settings = {**_settings(llama), "origin": llama._session.origin}
+    saved.update(n_tokens=state.n_tokens, settings=settings, drafts_checksum=_crc(saved["drafts"]))
     saved["checksum"] = _checksum(state, saved)
     return state
 
@@ -64,19 +65,32 @@ def check(llama: Llama, state: LlamaState) -> None:
     if damage:
         raise StateError(f"the state is damaged: {damage}")
     if (n_vocab := state.scores.shape[1]) != llama._n_vocab:
-        raise _Mismatch(f"the state is of a model with {n_vocab} tokens, and this one has {llama._n_vocab}")
+        raise Mismatch(f"the state is of a model with {n_vocab} tokens, and this one has {llama._n_vocab}")
     if state.n_tokens > llama._n_ctx:
-        raise _Mismatch(f"the state holds {state.n_tokens} tokens, and n_ctx is {llama._n_ctx}")
+        raise Mismatch(f"the state holds {state.n_tokens} tokens, and n_ctx is {llama._n_ctx}")
+    if conflict := _origin.conflict(saved_origin(saved), llama._session.origin):
+        raise Mismatch(f"the state was {conflict}")
+
+
+def prove(llama: Llama, state: LlamaState) -> None:
+    """For a state that libllama has loaded: unless `check` could compare origins, raise if it is not this model's."""
+    saved: SavedSession | None = getattr(state, "session", None)
+    if not (saved_origin(saved) and llama._session.origin) and (reason := _origin.disproof(llama, state.n_tokens)):
+        raise (StateError if reason.startswith("the state is damaged") else Mismatch)(reason)
+
+
+def saved_origin(saved: SavedSession | None) -> str:
+    return saved.get("settings", {}).get("origin", "") if saved else ""
 
 
 def refusal(llama: Llama, saved: SavedSession | None) -> StateError:
     """Why libllama has refused a state that passed `check`."""
     ours = _settings(llama)
     if saved is None or "settings" not in saved:
-        return StateError(f"the state is damaged, or was saved with another {', '.join(ours)}")
+        return Mismatch(f"the state is damaged, or was saved with another {', '.join(ours)}")
     theirs = saved["settings"]
     changes = [f"{key} {theirs.get(key)} (here {value})" for key, value in ours.items() if theirs.get(key) != value]
-    return _Mismatch(f"the state was saved with {', '.join(changes) or 'another model, or a larger n_ctx'}")
+    return Mismatch(f"the state was saved with {', '.join(changes) or 'another model, or a larger n_ctx'}")
 
 
 def whole_drafts(saved: SavedSession) -> dict[str, Blob] | None:
@@ -85,39 +99,6 @@ def whole_drafts(saved: SavedSession) -> dict[str, Blob] | None:
     if not isinstance(drafts, dict) or not all(map(_is_blob, drafts.values())):
         return None
     return drafts if "checksum" not in saved or saved.get("drafts_checksum") == _crc(drafts) else None
-
-
-def load_from_cache(llama: Llama, prompt: Sequence[int]) -> bool:
-    """Load the cache's best state if it has read more of `prompt` than the model. A KeyError is a miss."""
-    cache: Any = llama.cache
-    try:
-        state = cache[prompt]
-        if not hasattr(state, "llama_state"):
-            raise StateError(f"a {type(state).__name__} is not a state")
-        if _is_count(n_tokens := getattr(state, "n_tokens", 0)) and llama._n_ctx < n_tokens <= _n_ids(state):
-            raise KeyError("the state is of a larger context")
-        held = llama.longest_token_prefix(llama._input_ids.tolist(), prompt)
-        if _n_ids(state) and llama.longest_token_prefix(state.input_ids.tolist(), prompt) <= held:
-            return False
-        llama.load_state(state)
-    except _Mismatch as error:
-        raise StateError(f"the cache does not fit this model: {error}") from None
-    except StateError as error:
-        if not hasattr(cache, "_discard"):
-            raise
-        cache._discard(prompt)
-        raise StateError(f"{error}; it has been removed from the cache") from error
-    return True
-
-
-def read_entry(store: Any, key: tuple[int, ...]) -> Any:
-    """Unpickle an entry of a disk cache."""
-    try:
-        return store[key]
-    except KeyError:
-        raise
-    except Exception as error:  # a damaged pickle can fail in any way
-        raise StateError(f"an entry of the cache in {store.directory} cannot be read: {error}") from error
 
 
 def pickled_fields(state: LlamaState) -> dict[str, Any]:
@@ -131,19 +112,12 @@ def unpickled_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name != "pickle_checksum"}
 
 
-def cached_size(state: LlamaState) -> int:
-    """The bytes of a state that count towards a cache's capacity."""
-    saved: SavedSession | None = getattr(state, "session", None)
-    arrays = [saved["logits"], *saved["checkpoints"].values(), *saved["drafts"].values()] if saved else []
-    return state.llama_state_size + sum(array.nbytes for array in arrays if array is not None)
-
-
 def _find_damage(state: LlamaState, saved: SavedSession | None) -> str | None:
     n_saved = saved.get("n_tokens", state.n_tokens) if saved else state.n_tokens
-    if not (_is_count(state.n_tokens) and state.n_tokens <= n_saved <= _n_ids(state)):
+    if not (is_count(state.n_tokens) and state.n_tokens <= n_saved <= n_ids(state)):
         return f"it claims {state.n_tokens!r:.20} tokens, and does not hold them"
     size = memoryview(state.llama_state).nbytes
-    if not (_is_count(state.llama_state_size) and state.llama_state_size <= size):
+    if not (is_count(state.llama_state_size) and state.llama_state_size <= size):
         return f"it has {size} of its {state.llama_state_size!r:.20} bytes"
     if state.scores.ndim != 2 or state.scores.dtype.kind != "f" or not isinstance(state.seed, (int, np.integer)):
         return "its scores or its seed are of the wrong type"
@@ -154,7 +128,7 @@ def _find_damage(state: LlamaState, saved: SavedSession | None) -> str | None:
     logits = saved["logits"]
     if logits is not None and (logits.shape != state.scores.shape[1:] or logits.dtype != np.single):
         return "its logits do not match its scores"
-    if not all(_is_count(at) and at > 0 and _is_blob(blob) for at, blob in saved["checkpoints"].items()):
+    if not all(is_count(at) and at > 0 and _is_blob(blob) for at, blob in saved["checkpoints"].items()):
         return "a checkpoint is malformed"
     return None
 
@@ -190,12 +164,12 @@ def _crc(value: object, crc: int = 0) -> int:
     return zlib.crc32(f"{value};".encode(errors="replace"), crc)
 
 
-def _n_ids(state: LlamaState) -> int:
+def n_ids(state: LlamaState) -> int:
     ids = getattr(state, "input_ids", None)
     return len(ids) if isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu" else 0
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> bool:
     return isinstance(value, (int, np.integer)) and bool(value >= 0)
 
 
