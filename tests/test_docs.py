@@ -26,6 +26,7 @@ BIN = Path(sys.executable).parent
 # What makes a command small enough for a test.
 SMALLER = {
     "-hf unsloth/Qwen3.8-27B-GGUF:Q4_K_M": "-m target-with-mtp.gguf",
+    "-c 65536": "-c 4096",
     "-c 131072": "-c 4096",
     "-c 262144": "-c 4096",
     "--shape 27b": "--shape tiny",
@@ -33,7 +34,8 @@ SMALLER = {
     'pip install ".': f'pip install --dry-run --no-build-isolation "{ROOT}',
     "$EDITOR": "echo // >>",
     "commit -a": "-c user.name=Tester -c user.email=tester@example.invalid commit -a -m Edit",
-    "llama-dflash bench": "llama-dflash bench -n 8 --repeats 1 --server-args='-t 1 -tb 1'",
+    # the variable makes the stand-in for the baseline draft chains
+    "llama-dflash bench": "LLAMA_ARG_SPEC_TREE_BUDGET=0 llama-dflash bench -n 8 --repeats 1 --server-args='-t 1 -tb 1'",
     "training.corpus": "training.corpus --library library",
     "training.train": "training.train --shrink 4096 --new-tokens 32"
     " --target-seconds 1 --writing-seconds 1 --draft-seconds 1 --mtp-seconds 1",
@@ -53,7 +55,7 @@ def pages_with(language):
 
 @pytest.fixture
 def folder(tmp_path):
-    for name in ("target.gguf", "Qwen3.5-27B-Q4_K_M.gguf"):
+    for name in ("target.gguf", *(f"Qwen3.5-{file}_K_M.gguf" for file in ("27B-Q4", "27B-Q3", "35B-A3B-Q4"))):
         shutil.copy(demo_models.TARGET, tmp_path / name)
     shutil.copy(demo_models.DRAFT, tmp_path / "draft.gguf")
     (tmp_path / "small.gguf").symlink_to(demo_models.TARGET)

@@ -72,7 +72,8 @@ def test_the_server_takes_the_sibling_from_md_alone():
     with serve("-c", "512", target=smollm()[0], draft=smollm()[1]) as client:
         assert client.http.get("/props").json()["speculation"]["sources"] == ["draft", "lookup"]
         for text, want in plain_replies().items():
-            answer = client.http.post("/v1/chat/completions", json=request(text)).json()
+            body = {**request(text), "speculative.tree_budget": 3}  # `auto` would follow the machine's load
+            answer = client.http.post("/v1/chat/completions", json=body).json()
             assert answer["choices"][0]["message"]["content"] == want
             assert answer["timings"]["draft_n_accepted"] > 0
 

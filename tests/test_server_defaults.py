@@ -64,3 +64,11 @@ def test_an_embedding_server_does_not_speculate():
     with serve(*flags, target=demo_models.target_with_mtp_f32()) as client:
         assert client.sources() == []
         assert any(client.http.post("/v1/embeddings", json={"input": "def"}).json()["data"][0]["embedding"])
+
+
+def test_synthetic_acceptance_times_the_default_path():
+    with serve("--spec-synth-len", "4", target=demo_models.target_with_mtp(), draft=None, defaults=True) as client:
+        props = client.http.get("/props").json()["speculation"]
+        timings = client.complete("def", ignore_eos=True)["timings"]
+    assert (props["budget"], props["budget_max"], props["sources"]) == ("auto", 63, ["mtp", "lookup"])
+    assert timings["draft_n_accepted"] > 0

@@ -16,12 +16,15 @@ namespace {
 constexpr size_t N_SAMPLES   = 4;
 constexpr size_t SAMPLE_SIZE = 4096;
 
-// A name, a chat template or the longest context can change and leave every state as it was.
+// A name, a chat template, the longest context or an MTP head can change, and leave every state as it was.
 bool shapes_states(const std::string & key) {
-    return key == "general.architecture" ||
-           !(string_starts_with(key, "general.") || string_starts_with(key, "tokenizer.") ||
-             string_starts_with(key, "quantize.") || string_starts_with(key, "split.") ||
-             string_ends_with(key, ".context_length"));
+    for (const char * start : { "general.", "tokenizer.", "quantize.", "split." }) {
+        if (string_starts_with(key, start)) {
+            return key == "general.architecture";
+        }
+    }
+    return !string_ends_with(key, ".context_length") && !string_ends_with(key, ".block_count") &&
+           !string_ends_with(key, ".nextn_predict_layers");
 }
 
 size_t size_of(gguf_type type) {
@@ -42,7 +45,8 @@ size_t size_of(gguf_type type) {
     }
 }
 
-void add_value(common_xxh3 & hash, const gguf_context * header, int64_t key) {
+// A list with an entry for each of n_blocks counts up to n_trunk.
+void add_value(common_xxh3 & hash, const gguf_context * header, int64_t key, size_t n_blocks, size_t n_trunk) {
     const gguf_type type = gguf_get_kv_type(header, key);
 
     if (type == GGUF_TYPE_STRING) {
@@ -50,48 +54,88 @@ void add_value(common_xxh3 & hash, const gguf_context * header, int64_t key) {
     } else if (type != GGUF_TYPE_ARRAY) {
         hash.add(gguf_get_val_data(header, key), size_of(type));
     } else if (gguf_get_arr_type(header, key) != GGUF_TYPE_STRING) {
-        hash.add(gguf_get_arr_data(header, key), gguf_get_arr_n(header, key) * size_of(gguf_get_arr_type(header, key)));
+        const size_t n = gguf_get_arr_n(header, key);
+
+        hash.add(gguf_get_arr_data(header, key),
+                 (n == n_blocks ? n_trunk : n) * size_of(gguf_get_arr_type(header, key)));
     }
 }
 
-// returns the number of files of its model
-int32_t add_file(common_xxh3 & hash, const std::string & path) {
-    const gguf_context_ptr header(gguf_init_from_file(path.c_str(), { /*.no_alloc =*/true, nullptr }));
+// 0 if no key ends so
+uint32_t number_of(const gguf_context * header, const char * end) {
+    for (int64_t key = 0; key < gguf_get_n_kv(header); ++key) {
+        if (string_ends_with(gguf_get_key(header, key), end)) {
+            const gguf_type type = gguf_get_kv_type(header, key);
 
-    std::ifstream file(std::filesystem::u8path(path), std::ios::binary);
-
-    for (int64_t key = 0; header && key < gguf_get_n_kv(header.get()); ++key) {
-        if (shapes_states(gguf_get_key(header.get(), key))) {
-            hash.add(gguf_get_key(header.get(), key));
-            add_value(hash, header.get(), key);
+            return type == GGUF_TYPE_UINT16 ? gguf_get_val_u16(header, key) :
+                   type == GGUF_TYPE_UINT32 ? gguf_get_val_u32(header, key) :
+                                              0;
         }
     }
-
-    char sample[SAMPLE_SIZE];
-
-    for (int64_t i = 0; header && i < gguf_get_n_tensors(header.get()); ++i) {
-        const size_t start = gguf_get_data_offset(header.get()) + gguf_get_tensor_offset(header.get(), i);
-        const size_t size  = gguf_get_tensor_size(header.get(), i);
-        const size_t n     = std::min(size, SAMPLE_SIZE);
-
-        hash.add(string_format("%s %s %zu", gguf_get_tensor_name(header.get(), i),
-                               ggml_type_name(gguf_get_tensor_type(header.get(), i)), size));
-
-        for (size_t s = 0; s < (n < size ? N_SAMPLES : 1); ++s) {
-            file.seekg(start + (size - n) * s / (N_SAMPLES - 1)).read(sample, n);
-            hash.add(sample, n);
-        }
-    }
-    if (!header || !file) {
-        throw std::runtime_error("'" + path + "' cannot be read again, to name the states that it makes");
-    }
-
-    const int64_t count = gguf_find_key(header.get(), "split.count");
-
-    return count >= 0 && gguf_get_kv_type(header.get(), count) == GGUF_TYPE_UINT16 ?
-               gguf_get_val_u16(header.get(), count) :
-               1;
+    return 0;
 }
+
+// The sum of a hash for each key and tensor, since neither their order nor their division into files matters.
+struct fingerprint {
+    uint64_t sum     = 0;
+    uint32_t n_files = 0;
+    uint32_t n_trunk = 0;  // the blocks before an MTP head; 0 for all
+
+    void add_file(const std::string & path) {
+        const gguf_context_ptr header(gguf_init_from_file(path.c_str(), { /*.no_alloc =*/true, nullptr }));
+
+        std::ifstream file(std::filesystem::u8path(path), std::ios::binary);
+
+        if (header) {
+            add_keys(header.get());
+            add_tensors(header.get(), file);
+        }
+        if (!header || !file) {
+            throw std::runtime_error("'" + path + "' cannot be read again, to name the states that it makes");
+        }
+    }
+
+    void add_keys(const gguf_context * header) {
+        const uint32_t n_blocks = number_of(header, ".block_count");
+
+        n_trunk = n_blocks > 0 ? n_blocks - number_of(header, ".nextn_predict_layers") : n_trunk;
+
+        for (int64_t key = 0; key < gguf_get_n_kv(header); ++key) {
+            if (shapes_states(gguf_get_key(header, key))) {
+                common_xxh3 hash;
+
+                hash.add(gguf_get_key(header, key));
+                add_value(hash, header, key, n_blocks, n_trunk);
+                sum += hash.digest();
+            }
+        }
+        n_files = number_of(header, "split.count");
+    }
+
+    void add_tensors(const gguf_context * header, std::istream & file) {
+        char sample[SAMPLE_SIZE];
+
+        for (int64_t i = 0; i < gguf_get_n_tensors(header); ++i) {
+            const char * name  = gguf_get_tensor_name(header, i);
+            const size_t start = gguf_get_data_offset(header) + gguf_get_tensor_offset(header, i);
+            const size_t size  = gguf_get_tensor_size(header, i);
+            const size_t n     = std::min(size, SAMPLE_SIZE);
+
+            if (uint32_t block = 0; n_trunk > 0 && std::sscanf(name, "blk.%u.", &block) == 1 && block >= n_trunk) {
+                continue;
+            }
+
+            common_xxh3 hash;
+
+            hash.add(string_format("%s %s %zu", name, ggml_type_name(gguf_get_tensor_type(header, i)), size));
+            for (size_t s = 0; s < (n < size ? N_SAMPLES : 1); ++s) {
+                file.seekg(start + (size - n) * s / (N_SAMPLES - 1)).read(sample, n);
+                hash.add(sample, n);
+            }
+            sum += hash.digest();
+        }
+    }
+};
 
 void add_override(common_xxh3 & hash, const llama_model_kv_override & entry) {
     hash.add(entry.key);
@@ -103,9 +147,11 @@ void add_override(common_xxh3 & hash, const llama_model_kv_override & entry) {
 }
 
 std::string hash_of(std::vector<std::string> paths, const std::vector<llama_model_kv_override> & overrides = {}) {
-    common_xxh3 hash;
+    fingerprint files;
 
-    const int32_t n_files = add_file(hash, paths[0]);
+    files.add_file(paths[0]);
+
+    const int32_t n_files = files.n_files;
 
     // the first part stands for the others
     char prefix[4096];
@@ -117,8 +163,12 @@ std::string hash_of(std::vector<std::string> paths, const std::vector<llama_mode
         }
     }
     for (size_t i = 1; i < paths.size(); ++i) {
-        add_file(hash, paths[i]);
+        files.add_file(paths[i]);
     }
+
+    common_xxh3 hash;
+
+    hash.add(&files.sum, sizeof(files.sum));
     for (const llama_model_kv_override & entry : overrides) {
         if (entry.key[0] != '\0' && shapes_states(entry.key)) {
             add_override(hash, entry);

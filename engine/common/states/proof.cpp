@@ -1,5 +1,6 @@
 #include "proof.h"
 
+#include "data.h"
 #include "llama-states.h"
 
 #include <cmath>
@@ -22,13 +23,6 @@ std::vector<float> values_of(llama_context * ctx, llama_seq_id seq_id, size_t n_
         throw std::runtime_error("is damaged: it lacks some of its first positions");
     }
     return values;
-}
-
-common_state_data state_of(llama_context * ctx, llama_seq_id seq_id, llama_state_seq_flags flags) {
-    common_state_data data(llama_state_seq_get_size_ext(ctx, seq_id, flags));
-
-    data.resize(llama_state_seq_get_data_ext(ctx, data.data(), data.size(), seq_id, flags));
-    return data;
 }
 
 void compare(const std::vector<float> & saved, const std::vector<float> & fresh, bool is_coarse) {
@@ -61,7 +55,7 @@ size_t text_length(const llama_context * ctx, const llama_tokens & tokens) {
 }
 
 void prove(llama_context * ctx, llama_seq_id seq_id, const llama_tokens & tokens) {
-    const common_state_data partial = state_of(ctx, seq_id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    const common_state_data partial = common_state_of(ctx, seq_id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
 
     if (!llama_cells_scrub(ctx, seq_id) || !common_checkpoint_is_finite(ctx, partial.data(), partial.size())) {
         throw std::runtime_error("is damaged: some of its values are not finite");
@@ -74,7 +68,7 @@ void prove(llama_context * ctx, llama_seq_id seq_id, const llama_tokens & tokens
     }
 
     const std::vector<float> saved = values_of(ctx, seq_id, n_tokens);
-    const common_state_data  whole = state_of(ctx, seq_id, LLAMA_STATE_SEQ_FLAGS_NONE);
+    const common_state_data  whole = common_state_of(ctx, seq_id, LLAMA_STATE_SEQ_FLAGS_NONE);
 
     common_batch batch(ctx);
     for (size_t i = 0; i < n_tokens; ++i) {

@@ -1,6 +1,7 @@
 #include "server-prefixes.h"
 
 #include "spec/sources/panel.h"
+#include "states/data.h"
 
 #include <algorithm>
 #include <utility>
@@ -21,13 +22,6 @@ static bool reads_text(const server_task & task) {
 static bool may_reuse(const server_task & task, const server_prompt & prompt) {
     return reads_text(task) && task.params.cache_prompt && !task.is_child() && !task.tokens.empty() &&
            !lora_all_alora(prompt.lora);
-}
-
-static common_state_data state_of(llama_context * ctx, llama_seq_id id, llama_state_seq_flags flags) {
-    common_state_data data(ctx ? llama_state_seq_get_size_ext(ctx, id, flags) : 0);
-
-    data.resize(ctx ? llama_state_seq_get_data_ext(ctx, data.data(), data.size(), id, flags) : 0);
-    return data;
 }
 
 static bool load(llama_context * ctx, llama_seq_id id, const common_state_data & data, llama_state_seq_flags flags) {
@@ -300,7 +294,7 @@ bool server_prefixes::share(llama_seq_id id, const offer & from) {
     constexpr auto PARTIAL = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
 
     return checkpoint ? checkpoint->load_tgt(ctx.target, id, PARTIAL) :
-                        load(ctx.target, id, state_of(ctx.target, from.slot->id, PARTIAL), PARTIAL);
+                        load(ctx.target, id, common_state_of(ctx.target, from.slot->id, PARTIAL), PARTIAL);
 }
 
 bool server_prefixes::copy(llama_seq_id id, const offer & from) {
@@ -311,9 +305,9 @@ bool server_prefixes::copy(llama_seq_id id, const offer & from) {
     if (from.slot) {
         const common_tree_bytes sources = ctx.sources ? ctx.sources->save(from.slot->id) : common_tree_bytes();
 
-        live.main = state_of(ctx.target, from.slot->id, WHOLE);
-        live.drft =
-            ctx.draft ? state_of(ctx.draft, from.slot->id, WHOLE) : common_state_data(sources.begin(), sources.end());
+        live.main = common_state_of(ctx.target, from.slot->id, WHOLE);
+        live.drft = ctx.draft ? common_state_of(ctx.draft, from.slot->id, WHOLE) :
+                                common_state_data(sources.begin(), sources.end());
     }
 
     const server_prompt_data & data = from.slot ? live : from.cached->data;
