@@ -67,7 +67,7 @@ def test_an_embedding_server_does_not_speculate():
 
 
 def test_synthetic_acceptance_times_the_default_path():
-    with serve("--spec-synth-len", "4", target=demo_models.target_with_mtp(), draft=None, defaults=True) as client:
+    with serve("--spec-synth-len", "4", target=demo_models.target_with_mtp()) as client:
         props = client.http.get("/props").json()["speculation"]
         timings = client.complete("def", ignore_eos=True)["timings"]
     assert (props["budget"], props["budget_max"], props["sources"]) == ("auto", 63, ["mtp", "lookup"])
