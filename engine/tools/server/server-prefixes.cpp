@@ -111,7 +111,8 @@ std::pair<server_prefix_slot *, int32_t> server_prefixes::leader(const server_pr
         // one that waits leads nobody, so no two wait for each other
         const bool is_under_way = other.now == stage::READING || (other.now == stage::STARTING && other.search.is_done);
 
-        if (!is_under_way || other.task->type != SERVER_TASK_TYPE_COMPLETION ||
+        // a request that uses no cache is split as it would be alone
+        if (!is_under_way || other.task->type != SERVER_TASK_TYPE_COMPLETION || !other.task->params.cache_prompt ||
             !are_lora_equal(other.prompt.lora, slot.prompt.lora) ||
             (!has_checkpoints && (is_recurrent || ctx.n_swa > 0))) {
             continue;
