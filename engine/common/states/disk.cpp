@@ -2,7 +2,7 @@
 
 #include "hash/hash.h"
 #include "llama-states.h"
-#include "log.h"
+#include "spec/sources/cache.h"
 
 #include <future>
 #include <stdexcept>
@@ -13,10 +13,6 @@ static constexpr int32_t N_BLOCK = common_prefix_names::N_BLOCK;
 static constexpr size_t N_READ_AHEAD = 4;
 
 enum part { CELLS, TARGET, SOURCES, N_PARTS };
-
-template <typename Bytes> static std::string_view view(const Bytes & bytes) {
-    return { (const char *) bytes.data(), bytes.size() };
-}
 
 static std::string file_name(int32_t end, const std::array<uint8_t, 32> & digest, const char * kind) {
     std::string name = string_format("%08d-", end);
@@ -39,7 +35,7 @@ common_prefix_names::common_prefix_names(const common_state_origin & origin,
 }
 
 common_prefix_names::digest common_prefix_names::next(int32_t first, int32_t end) const {
-    std::string bytes(view(chain[first / N_BLOCK]));
+    std::string bytes(common_tree_view(chain[first / N_BLOCK]));
 
     bytes.append((const char *) (tokens.data() + first), (end - first) * sizeof(llama_token));
     return hash_sha256(bytes.data(), bytes.size());
@@ -199,9 +195,10 @@ void common_prefix_disk::keep(const common_prefix_names &              text,
 
         f->cells.resize((f->end - f->first) * cell_size);
 
-        std::vector<std::string_view> parts = { view(f->cells) };
+        std::vector<std::string_view> parts = { common_tree_view(f->cells) };
         if (f->checkpoint) {
-            parts.insert(parts.end(), { view(f->checkpoint->data_tgt), view(f->checkpoint->data_spec) });
+            parts.insert(parts.end(),
+                         { common_tree_view(f->checkpoint->data_tgt), common_tree_view(f->checkpoint->data_spec) });
         }
         if (llama_cells_get(ctx, seq_id, f->first, f->end - f->first, f->cells.data())) {
             folder.write(name, parts, f);

@@ -62,9 +62,8 @@ def load(llama: Llama, prompt: Sequence[int]) -> bool:
             if query.found is None:  # a cache of the program's own
                 raise KeyError("the state is not for this model") from None
             query.skipped.add(query.found)
-            if (
-                isinstance(cache, llama_cpp.LlamaDiskCache) and query.found[-1] >= 0
-            ):  # so it is not read and tried again
+            # an unmarked entry would be read from disk and proved again for each request
+            if isinstance(cache, llama_cpp.LlamaDiskCache) and query.found[-1] >= 0:
                 llama._session.foreign_keys.add(query.found)
         except StateError as error:
             if not hasattr(cache, "_discard"):
