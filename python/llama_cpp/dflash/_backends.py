@@ -11,7 +11,7 @@ from typing import Any
 
 from llama_cpp._ctypes_extensions import load_shared_library
 
-from ._windows import library_folders
+from ._windows import search_path
 
 # What a program may call before any other. Loading at import would start CUDA in a process that may yet fork.
 _FIRST_CALLS = (
@@ -33,8 +33,7 @@ def _ggml(folder: Path) -> ctypes.CDLL:
     ggml.ggml_backend_reg_count.restype = ctypes.c_size_t
     ggml.ggml_backend_dev_by_type.restype = ctypes.c_void_p
     if not ggml.ggml_backend_reg_count():
-        for libraries in library_folders():
-            os.environ["PATH"] = libraries + os.pathsep + os.environ["PATH"]
+        os.environ["PATH"] = search_path()
         ggml.ggml_backend_load_all_from_path(os.fsencode(folder))
     return ggml
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import io
+import os
 import struct
 import sys
 from pathlib import Path
@@ -12,10 +13,11 @@ _EXTENDED_LIMITS = 9  # a JOBOBJECTINFOCLASS
 _KILL_ON_JOB_CLOSE = 0x2000
 
 
-def library_folders() -> list[str]:
-    """For PATH, since a DLL cannot name the folder of those that it needs: where NVIDIA's packages put theirs."""
+def search_path() -> str:
+    """PATH, after the folder of NVIDIA's packages: a DLL cannot name where those are that it needs."""
     cuda = Path(__file__).parents[2] / "nvidia" / "cu13" / "bin" / "x86_64"
-    return [str(cuda)] if sys.platform == "win32" and cuda.is_dir() else []
+    folders = [str(cuda)] if sys.platform == "win32" and cuda.is_dir() else []
+    return os.pathsep.join([*folders, *os.get_exec_path()])
 
 
 def end_children_with_us() -> None:

@@ -29,7 +29,7 @@ def environment() -> dict[str, str]:
         env["SSL_CERT_FILE"] = ssl.get_default_verify_paths().cafile or certifi.where()
     # -md runs llama-dflash, also where this environment is not active.
     scripts = os.path.dirname(os.path.realpath(sys.argv[0]))
-    env["PATH"] = os.pathsep.join([*_windows.library_folders(), *os.get_exec_path(), scripts])
+    env["PATH"] = _windows.search_path() + os.pathsep + scripts
     return env
 
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._windows import library_folders
+from .._windows import search_path
 
 START_SECONDS = 900
 REQUEST_SECONDS = 3600
@@ -70,8 +70,7 @@ class Server:
 def environment(program: Path) -> dict[str, str]:
     """A build that was copied from elsewhere finds its own libraries first, and never those of the other build."""
     libraries = filter(None, [str(program.resolve().parent), os.environ.get("LD_LIBRARY_PATH")])
-    folders = [*library_folders(), *os.get_exec_path()]
-    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries), "PATH": os.pathsep.join(folders)}
+    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(libraries), "PATH": search_path()}
 
 
 @contextlib.contextmanager
