@@ -22,6 +22,13 @@ write_models tiny tiny-moe || exit
 types='type(_a)?=(q[48]_0|q[3456]_K|iq3_s|iq4_nl|iq4_xs|b?f16|f32),'
 start TOP_LOGITS ops "$bin/test-backend-ops" -o TOP_LOGITS
 start GATED_DELTA_NET_TREE ops "$bin/test-backend-ops" -o GATED_DELTA_NET_TREE
+
+# what a device without our shaders runs
+composed() {
+    ! GGML_VK_STOCK_KERNELS=1 "$bin/test-backend-ops" -o TOP_LOGITS -b $backend | grep -E '^ *[1-9][0-9]*/[0-9]+ tests passed' &&
+        GGML_VK_STOCK_KERNELS=1 "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1_unified1'
+}
+
 if [[ $short ]]; then
     start ATTN_TREE ops "$bin/test-backend-ops" -o ATTN_TREE -p 'type_K=(\w+),type_V=\1,n_context=(413|31|0),n_nodes=[179],'
     start products ops "$bin/test-backend-ops" -o MMQ_BATCH -p "${types}m=129,"
@@ -33,6 +40,7 @@ start ATTN_TREE ops "$bin/test-backend-ops" -o ATTN_TREE -p 'n_context=[0-9]{1,5
 start products ops "$bin/test-backend-ops" -o MMQ_BATCH -p "${types}m=(121|129|153|184|4098),"
 start "bits of products" ops "$bin/test-backend-ops" -o MMQ_BATCH_EXACT -p "${types}m=[0-9]{1,4},k=[0-9]*[02468],int8=0"
 start "tree-decode" "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1.*|sequences_fa1.*|rules|shortlist'
+start composed composed
 for model in tiny tiny-moe; do
     for cache in f16 q8_0 q4_0; do
         start "bits $model $cache" "$bin/test-tree-decode" "$logs/$model.gguf" 0 "bits_(shapes|sequences|turns)_${cache}_.*"

@@ -1,9 +1,11 @@
 #include "launch.h"
 
 static bool runs_on(const vk_device & device) {
+    static const bool is_stock = getenv("GGML_VK_STOCK_KERNELS") && atoi(getenv("GGML_VK_STOCK_KERNELS")) != 0;
+
     const uint32_t n_lanes_least = device->subgroup_size_control ? device->subgroup_min_size : device->subgroup_size;
 
-    return device->subgroup_shuffle && n_lanes_least >= 8 && device->shader_int64 &&
+    return !is_stock && device->subgroup_shuffle && n_lanes_least >= 8 && device->shader_int64 &&
            device->properties.limits.maxComputeSharedMemorySize >= 32768 &&
            device->properties.limits.maxComputeWorkGroupInvocations >= 256;
 }
