@@ -120,7 +120,6 @@ __launch_bounds__(NWARPS * WARP_SIZE) __global__ void gdn_prompt(const ggml_cuda
 
     float * dst = args.dst + (seq * ntokens * args.H + head) * HEAD + first + member;
 
-    ggml_cuda_pdl_sync();
     fetch(0);
 
     float4 state[LANE_VALUES][LANE_KEYS / 4];
@@ -226,8 +225,10 @@ bool ggml_cuda_gdn_prompt_launch(ggml_backend_cuda_context & ctx, const ggml_cud
         return false;
     }
 
+    // Launched early, these long blocks would crowd onto the SMs that the kernel before leaves first.
     const dim3 block_nums(HEAD / BLOCK_VALUES, args.H, args.n_seqs);
-    ggml_cuda_kernel_launch(gdn_prompt, { block_nums, dim3(WARP_SIZE, NWARPS), 0, ctx.stream() }, args);
+    gdn_prompt<<<block_nums, dim3(WARP_SIZE, NWARPS), 0, ctx.stream()>>>(args);
+    CUDA_CHECK(cudaGetLastError());
     return true;
 }
 
