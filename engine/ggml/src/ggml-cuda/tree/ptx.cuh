@@ -41,6 +41,16 @@ static __device__ __forceinline__ void mmq_batch_mma_tf32(float (&c)[4],
           "r"(__float_as_uint(row_1.y)), "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
 }
 
+// The same for 4 values.
+static __device__ __forceinline__ void mmq_batch_mma_tf32(float (&c)[4],
+                                                          const float row_0,
+                                                          const float row_1,
+                                                          const float b) {
+    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(__float_as_uint(row_0)), "r"(__float_as_uint(row_1)), "r"(__float_as_uint(b)));
+}
+
 // Half a step more, so that what mmq_batch_mma_tf32 reads of it is the nearest TF32.
 static __device__ __forceinline__ float mmq_batch_round_tf32(const float x) {
     return __uint_as_float(__float_as_uint(x) + 0x1000);
@@ -110,6 +120,39 @@ static __device__ __forceinline__ uint2 mmq_batch_load_matrices(const char * chu
                  : "=r"(result.x), "=r"(result.y)
                  : "r"((uint32_t) __cvta_generic_to_shared(chunk)));
     return result;
+}
+
+static __device__ __forceinline__ void mmq_batch_barrier_init(uint64_t & barrier, const int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;"
+                 :
+                 : "r"((uint32_t) __cvta_generic_to_shared(&barrier)), "r"(count)
+                 : "memory");
+}
+
+static __device__ __forceinline__ void mmq_batch_barrier_arrive(uint64_t & barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];"
+                 :
+                 : "r"((uint32_t) __cvta_generic_to_shared(&barrier))
+                 : "memory");
+}
+
+// Arrives once all that the thread has started with cp.async is there.
+static __device__ __forceinline__ void mmq_batch_barrier_arrive_after_copies(uint64_t & barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+                 :
+                 : "r"((uint32_t) __cvta_generic_to_shared(&barrier))
+                 : "memory");
+}
+
+// Returns once the phase of this parity is over. Naps between its tries, which would take other warps' cycles.
+static __device__ __forceinline__ void mmq_batch_barrier_poll(uint64_t & barrier, const int parity) {
+    asm volatile("{ .reg .pred over;\n"
+                 "again: mbarrier.test_wait.parity.shared.b64 over, [%0], %1;\n"
+                 "@!over nanosleep.u32 64;\n"
+                 "@!over bra again; }"
+                 :
+                 : "r"((uint32_t) __cvta_generic_to_shared(&barrier)), "r"(parity)
+                 : "memory");
 }
 
 #endif  // AMPERE_MMA_AVAILABLE

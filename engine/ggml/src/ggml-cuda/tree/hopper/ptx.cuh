@@ -2,7 +2,7 @@
 
 // Hopper's instructions that CUDA C++ has no name for.
 
-#include "ggml-cuda/common.cuh"
+#include "../ptx.cuh"
 
 #include <mutex>
 
@@ -28,10 +28,6 @@ static __device__ __forceinline__ uint32_t hopper_address(const void * shared) {
     return __cvta_generic_to_shared(shared);
 }
 
-static __device__ __forceinline__ void hopper_barrier_init(uint64_t & barrier, const int count) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(hopper_address(&barrier)), "r"(count) : "memory");
-}
-
 // Lets bulk copies and other blocks see the barriers that this thread has initialized.
 static __device__ __forceinline__ void hopper_barrier_publish() {
     asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
@@ -55,10 +51,6 @@ static __device__ __forceinline__ void hopper_barrier_expect(uint64_t & barrier,
                  : "memory");
 }
 
-static __device__ __forceinline__ void hopper_barrier_arrive(uint64_t & barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(hopper_address(&barrier)) : "memory");
-}
-
 // Orders the thread's accesses to shared memory before those of bulk copies and warpgroup MMAs.
 static __device__ __forceinline__ void hopper_fence_shared() {
     asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
@@ -68,12 +60,7 @@ static __device__ __forceinline__ void hopper_fence_shared() {
 // they are to read. This one waits for them.
 static __device__ __forceinline__ void hopper_barrier_arrive_after_loads(uint64_t & barrier) {
     hopper_fence_shared();
-    hopper_barrier_arrive(barrier);
-}
-
-// Arrives once all that the thread has started with cp.async is there.
-static __device__ __forceinline__ void hopper_barrier_arrive_after_copies(uint64_t & barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(hopper_address(&barrier)) : "memory");
+    mmq_batch_barrier_arrive(barrier);
 }
 
 // Arrives at the barrier in a block of the cluster, if the condition holds.
@@ -88,21 +75,6 @@ static __device__ __forceinline__ void hopper_barrier_arrive(uint64_t & barrier,
                  : "r"(hopper_address(&barrier)), "r"(block), "r"(int(condition))
                  : "memory");
 }
-
-// A place in a ring of buffers, and the parity of its barriers' phase.
-template <int size> struct hopper_ring {
-    int index  = 0;
-    int parity = 0;
-
-    __device__ int before() const { return (index == 0 ? size : index) - 1; }
-
-    __device__ void advance() {
-        if (++index == size) {
-            index = 0;
-            parity ^= 1;
-        }
-    }
-};
 
 // Counts the bytes at the barrier. Both addresses and the size are multiples of 16, here and in the next two.
 static __device__ __forceinline__ void hopper_copy(void * dst, const void * src, const int nbytes, uint64_t & barrier) {

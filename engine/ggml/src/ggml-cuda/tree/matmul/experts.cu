@@ -94,7 +94,7 @@ struct mmq_batch_experts_work {
         const mmq_batch_y &     y     = experts.product.y;
 
         const int to   = threadIdx.x % MMQ_BATCH_GROUP_COLS;
-        const int part = mmq_batch_thread() / MMQ_BATCH_GROUP_COLS;  // 8 of qs, the sums, and 2 of d
+        const int part = mmq_batch_loader() / MMQ_BATCH_GROUP_COLS;  // 8 of qs, the sums, and 2 of d
         if (to >= chunk.npairs || part > 10) {
             return;
         }
@@ -119,7 +119,7 @@ struct mmq_batch_experts_work {
 
     __device__ void load_factors(float * factors) const {
         if (!experts.is_down) {
-            mmq_batch_norm_factors(factors, experts.product.y, 0, experts.product.y.ncols_padded());
+            mmq_batch_norm_factors<MMQ_BATCH_NWORKERS>(factors, experts.product.y, 0, experts.product.y.ncols_padded());
         }
     }
 
@@ -226,7 +226,7 @@ __launch_bounds__(MMQ_BATCH_ROUTE_NWARPS * WARP_SIZE) static __global__ void rou
 }
 
 // On an H100, the bound of 3 blocks leaves a third of the registers to the small kernel that waits for this one.
-__launch_bounds__(MMQ_BATCH_NTHREADS, MMQ_BATCH_NWARPS == 4 ? 3 : 1) static __global__ void mul_mat_q_batch_experts(
+__launch_bounds__(MMQ_BATCH_NTHREADS, MMQ_BATCH_HAS_LOADERS ? 1 : 3) static __global__ void mul_mat_q_batch_experts(
     const mmq_batch_experts_product experts) {
 #    ifdef AMPERE_MMA_AVAILABLE
     const mmq_batch_product & product = experts.product;

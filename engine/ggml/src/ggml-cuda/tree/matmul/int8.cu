@@ -16,16 +16,9 @@ struct mmq_batch_matrix_work : mmq_batch_share<MMQ_BATCH_TILE_ROWS, MMQ_BATCH_WA
 
         constexpr int nbytes = ngroups * sizeof(y_t);
 
-        const int offset = 16 * mmq_batch_thread();
 #        pragma unroll
         for (int run = 0; run < unit::nruns; ++run) {
-            const char * src = (const char *) this->template run<y_t>(k * unit::nruns + run);
-#        pragma unroll
-            for (int i = 0; i < nbytes; i += 16 * MMQ_BATCH_NTHREADS) {
-                if (i + 16 * MMQ_BATCH_NTHREADS <= nbytes || i + offset < nbytes) {
-                    cp_async_cg_16<0>(dst + run * nbytes + i + offset, src + offset + i);
-                }
-            }
+            mmq_batch_load_run<nbytes>(dst + run * nbytes, this->template run<y_t>(k * unit::nruns + run));
         }
     }
 };
@@ -34,12 +27,12 @@ struct mmq_batch_matrix_work : mmq_batch_share<MMQ_BATCH_TILE_ROWS, MMQ_BATCH_WA
 
 // On an H100, room for a fifth warp leaves a third of the registers to the small kernel that waits for this one.
 static constexpr int mmq_batch_bound_threads(const int ngroups) {
-    return MMQ_BATCH_NWARPS == 4 && ngroups <= 3 ? 5 * WARP_SIZE : MMQ_BATCH_NTHREADS;
+    return !MMQ_BATCH_HAS_LOADERS && ngroups <= 3 ? 5 * WARP_SIZE : MMQ_BATCH_NTHREADS;
 }
 
 template <int ngroups>
-__launch_bounds__(mmq_batch_bound_threads(ngroups), 8 / MMQ_BATCH_NWARPS) static __global__ void mul_mat_q_batch(
-    const mmq_batch_product product) {
+__launch_bounds__(mmq_batch_bound_threads(ngroups), MMQ_BATCH_HAS_LOADERS ? 1 : 2) static __global__ void
+mul_mat_q_batch(const mmq_batch_product product) {
 #    ifdef AMPERE_MMA_AVAILABLE
     const mmq_batch_matrix_work<ngroups> work = { { product } };
     switch (work.mat.type) {
@@ -73,7 +66,7 @@ mmq_batch_y mmq_batch_shape(const int nvalues, const int ncols) {
 
 int mmq_batch_max_blocks(const int device) {
     const auto & info = ggml_cuda_info().devices[device];
-    const bool   two  = mmq_batch_block_dims(device).y == 4 && info.smpbo > 2 * MMQ_BATCH_NBYTES_SHARED;
+    const bool two = mmq_batch_block_dims(device).y == MMQ_BATCH_LOAD_WARPS && info.smpbo > 2 * MMQ_BATCH_NBYTES_SHARED;
     return std::max(info.nsm * (two ? 2 : 1), MMQ_BATCH_MAX_MATRICES);
 }
 

@@ -64,7 +64,9 @@ template <int tile_rows, int warp_tiles, int ngroups_> struct mmq_batch_share {
         return (const y_t *) all + (i * gridDim.x + blockIdx.x) * ngroups;
     }
 
-    __device__ void load_factors(float * factors) const { mmq_batch_norm_factors(factors, y, col0(), nfactors); }
+    __device__ void load_factors(float * factors) const {
+        mmq_batch_norm_factors<MMQ_BATCH_NWORKERS>(factors, y, col0(), nfactors);
+    }
 
     __device__ void store(const float (&acc)[warp_tiles][ngroups][4],
                           const float * factors,

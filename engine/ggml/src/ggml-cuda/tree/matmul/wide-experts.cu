@@ -113,7 +113,7 @@ struct mmq_wide_experts_work {
 
         const mmq_wide_chunk & chunk = chunk_of(i);
 
-        const int to  = mmq_batch_thread() % nthreads_run / 4;
+        const int to  = mmq_batch_loader() % nthreads_run / 4;
         const int t   = threadIdx.x % 4;
         const int col = chunk.cols[to];
         if (to >= chunk.npairs) {
@@ -122,7 +122,8 @@ struct mmq_wide_experts_work {
         const int c_from = col % MMQ_BATCH_GROUP_COLS;
         const int c_to   = to % MMQ_BATCH_GROUP_COLS;
 
-        for (int run = mmq_batch_thread() / nthreads_run; run < unit::nruns; run += MMQ_BATCH_NTHREADS / nthreads_run) {
+        for (int run = mmq_batch_loader() / nthreads_run; run < unit::nruns;
+             run += MMQ_BATCH_LOAD_THREADS / nthreads_run) {
             const mmq_batch_y_q8 & from =
                 y.q8[(k * unit::nruns + run) * y.npasses * y.ngroups + col / MMQ_BATCH_GROUP_COLS];
             const uint32_t into = dst + (run * ngroups + to / MMQ_BATCH_GROUP_COLS) * size;
@@ -176,7 +177,7 @@ struct mmq_wide_experts_work {
 
 #    endif  // AMPERE_MMA_AVAILABLE
 
-__launch_bounds__(MMQ_BATCH_NTHREADS, 8 / MMQ_BATCH_NWARPS) static
+__launch_bounds__(MMQ_BATCH_NTHREADS, MMQ_BATCH_HAS_LOADERS ? 1 : 2) static
     __global__ void mul_mat_q_wide_experts(const mmq_batch_matrix mat,
                                            const mmq_batch_y      y,
                                            const mmq_wide_chunks  sorted,

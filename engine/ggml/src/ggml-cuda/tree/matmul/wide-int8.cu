@@ -12,8 +12,8 @@
 
 namespace {
 
-constexpr int NWARPS   = MMQ_BATCH_TILE_ROWS / 16;
-constexpr int NTHREADS = NWARPS * WARP_SIZE;
+constexpr int NWORKERS = MMQ_BATCH_TILE_ROWS / 16 * WARP_SIZE;
+constexpr int NTHREADS = NWORKERS + MMQ_BATCH_LOAD_THREADS;
 
 constexpr int GROUPS_WIDE   = 16;
 constexpr int GROUPS_NARROW = 4;
@@ -92,115 +92,128 @@ __device__ __forceinline__ void add_run(float (&sums)[ngroups][4],
 
             mmq_batch_add_block<form>(sums[n], w[0], make_int2(b.x, b.y), make_float2(dy.x, dy.z));
             mmq_batch_add_block<form>(sums[n], w[1], make_int2(b.z, b.w), make_float2(dy.y, dy.w));
+
+            // Loads that the compiler moves further ahead take more registers than there are.
+            if (n % 8 == 7) {
+                __syncwarp();
+            }
         }
     }
 }
 
-// Adds the runs of 256 values from k0 to before k1. Shared memory holds two units of weights, and two runs of 128
-// activations: one loads while the other is in use.
+template <int ngroups> struct alignas(128) shared_header {
+    mmq_batch_handover<NWORKERS> handover;
+    float                        factors[ngroups * MMQ_BATCH_GROUP_COLS];
+};
+
+// A step is a run of 128 activations. One loads while the other is in use, and so does a unit of weights.
+template <ggml_type type, int ngroups> struct shared : shared_header<ngroups> {
+    mmq_batch_y_q8 y[2][ngroups];
+    char           x[2][mmq_batch_unit<type>::nbytes_tile];
+    uint32_t       code_book[mmq_batch_grid<type>::size + 4];
+};
+
+// The runs of 256 values from k0 to before k1.
+struct piece_span {
+    const mmq_batch_matrix & mat;
+    int                      k0;
+    int                      k1;
+};
+
+template <ggml_type type, int ngroups>
+__device__ __forceinline__ void load_piece(shared<type, ngroups> & stages,
+                                           const piece_span &      span,
+                                           const mmq_batch_tile &  tile,
+                                           const mmq_batch_y_q8 *  y,
+                                           const int               stride_run) {
+    using unit = mmq_batch_unit<type>;
+    static_assert(sizeof(stages) <= MMQ_BATCH_NBYTES_SHARED, "all fits");
+
+    const auto load_x = [&](const int step) {
+        const int i = step / unit::nruns;
+        mmq_batch_load_x(ggml_cuda_cvta_generic_to_shared(stages.x[i % 2]), tile, i, unit::of(span.mat, i));
+    };
+
+#        pragma unroll 1
+    for (int step = 2 * span.k0; step < 2 * span.k1; ++step) {
+        stages.handover.wait_until_free(mmq_batch_ring<2>{ step % 2, (step / 2 - span.k0) & 1 });
+        if (unit::nruns == 1 || step == 2 * span.k0) {
+            load_x(step);
+        }
+        mmq_batch_load_run<sizeof(stages.y[0])>(ggml_cuda_cvta_generic_to_shared(stages.y[step % 2]),
+                                                y + step * stride_run);
+        stages.handover.fill(step % 2);
+
+        // Weights come from DRAM, so those of a whole unit get two steps to arrive.
+        if (unit::nruns == 2 && step % 2 == 1 && step + 1 < 2 * span.k1) {
+            load_x(step + 1);
+        }
+    }
+    cp_async_wait_all();
+}
+
 template <ggml_type type, int ngroups>
 __device__ __forceinline__ void add_piece(float (&sums)[ngroups][4],
-                                          const mmq_batch_matrix & mat,
-                                          const mmq_batch_tile &   tile,
-                                          const mmq_batch_y_q8 *   y,
-                                          const int                stride_run,
-                                          const int                k0,
-                                          const int                k1) {
+                                          shared<type, ngroups> & stages,
+                                          const piece_span &      span) {
     using unit    = mmq_batch_unit<type>;
     using grid    = mmq_batch_grid<type>;
     using decoder = mmq_batch_decoder<type>;
 
-    struct shared {
-        mmq_batch_y_q8 y[2][ngroups];
-        char           x[2][unit::nbytes_tile];
-        uint32_t       code_book[grid::size + 4];
-    };
-    static_assert(sizeof(shared) + sizeof(float) * ngroups * MMQ_BATCH_GROUP_COLS <= MMQ_BATCH_NBYTES_SHARED,
-                  "all fits");
-
-    extern __shared__ __align__(128) int4 mmq_batch_smem[];
-
-    shared & stages = *(shared *) ((float *) mmq_batch_smem + ngroups * MMQ_BATCH_GROUP_COLS);
-
-    const auto load_x = [&](const int i) {
-        mmq_batch_load_x<MMQ_BATCH_TILE_ROWS, NWARPS>(ggml_cuda_cvta_generic_to_shared(stages.x[i % 2]), tile, i,
-                                                      unit::of(mat, i));
-    };
-    const auto load_y = [&](const int k, const int h) {
-        const int      offset = 16 * mmq_batch_thread();
-        const uint32_t to     = ggml_cuda_cvta_generic_to_shared(stages.y[h]) + offset;
-        const char *   from   = (const char *) (y + (2 * k + h) * stride_run) + offset;
-#        pragma unroll
-        for (int i = 0; i < int(sizeof(stages.y[0])); i += 16 * NTHREADS) {
-            if (i + 16 * NTHREADS <= sizeof(stages.y[0]) || i + offset < sizeof(stages.y[0])) {
-                cp_async_cg_16<0>(to + i, from + i);
-            }
-        }
-    };
-
-    load_x(2 * k0 / unit::nruns);
-    load_y(k0, 0);
-    cp_async_commit_group();
     if constexpr (grid::size > 0) {
-        for (int i = mmq_batch_thread(); i < grid::size; i += NTHREADS) {
+        for (int i = mmq_batch_thread(); i < grid::size; i += NWORKERS) {
             stages.code_book[i] = grid::entry(i);
         }
     }
+    stages.handover.sync_workers();
 
 #        pragma unroll 1
-    for (int k = k0; k < k1; ++k) {
+    for (int k = span.k0; k < span.k1; ++k) {
         decoder             decoders[2];
         mmq_batch_row<type> rows[2];
-        float               y_sums[ngroups];
 
 #        pragma unroll
         for (int h = 0; h < 2; ++h) {
-            const int  i       = (2 * k + h) / unit::nruns;
-            const bool is_new  = h % unit::nruns == 0;
-            const bool goes_on = k + 1 < k1;
+            const int  i      = (2 * k + h) / unit::nruns;
+            const bool is_new = h % unit::nruns == 0;
 
-            // Weights come from DRAM, so those of a whole unit get two steps to arrive.
+            stages.handover.wait_until_full(mmq_batch_ring<2>{ h, (k - span.k0) & 1 });
             if (is_new) {
-                cp_async_wait_group<0>();
-            } else {
-                cp_async_wait_group<1>();
-            }
-            __syncthreads();
-            if (h == 0 || goes_on) {
-                load_y(k + h, 1 - h);
-            }
-            cp_async_commit_group();
-
-            if (is_new) {
-                if (h + unit::nruns < 2 || goes_on) {
-                    load_x(i + 1);
-                }
-                cp_async_commit_group();
 #        pragma unroll
                 for (int r = 0; r < 2; ++r) {
                     rows[r] = { stages.x[i % 2] + 8 * threadIdx.y * unit::stride_pair, stages.code_book,
-                                unit::of(mat, i), r };
+                                unit::of(span.mat, i), r };
                     decoders[r].begin(rows[r]);
                 }
             }
-            add_run(sums, decoders, rows, is_new ? 0 : 4, stages.y[h]);
 
-            // The 8 mins of each row meet the 8 sums of each column.
+            // The 4 mins of each row meet the 4 sums of each column.
             if constexpr (std::is_base_of_v<mmq_batch_k_scales, decoder>) {
-                const auto mins = [&](const int r) {
-                    return make_float2(MMQ_BATCH_Y_GAIN * decoders[r].mins.x, MMQ_BATCH_Y_GAIN * decoders[r].mins.y);
+                const auto min = [&](const int r) {
+                    return MMQ_BATCH_Y_GAIN * (h == 0 ? decoders[r].mins.x : decoders[r].mins.y);
                 };
 #        pragma unroll
                 for (int n = 0; n < ngroups; ++n) {
-                    const float sum = stages.y[h][n].sums[threadIdx.x];
-                    if (h == 0) {
-                        y_sums[n] = sum;
-                    } else {
-                        mmq_batch_mma_tf32(sums[n], mins(0), mins(1), make_float2(y_sums[n], sum));
-                    }
+                    mmq_batch_mma_tf32(sums[n], min(0), min(1), stages.y[h][n].sums[threadIdx.x]);
                 }
             }
+            add_run(sums, decoders, rows, is_new ? 0 : 4, stages.y[h]);
+            stages.handover.release(h);
         }
+    }
+}
+
+// Calls f with shared memory as the type has it.
+template <int ngroups, typename F>
+__device__ __forceinline__ void with_type(const ggml_type type, shared_header<ngroups> & header, const F & f) {
+    switch (type) {
+#        define MMQ_WIDE_CASE(type, ...) \
+            case type:                   \
+                return f(static_cast<shared<type, ngroups> &>(header));
+        MMQ_BATCH_QUANTIZED_TYPES(MMQ_WIDE_CASE)
+#        undef MMQ_WIDE_CASE
+        default:
+            __trap();
     }
 }
 
@@ -234,6 +247,16 @@ template <int ngroups> __launch_bounds__(NTHREADS, 1) __global__ void mul_mat_q_
     ggml_cuda_pdl_sync();
     ggml_cuda_pdl_lc();
 
+    auto &           header = *(shared_header<ngroups> *) mmq_batch_smem;
+    const piece_span span   = { mat, k0, k1 };
+    if (header.handover.begin_and_is_loader()) {
+        const mmq_batch_tile x = { mat.x + int64_t(row0) * mat.stride_row, mat.nrows - row0 };
+        with_type(mat.type, header, [&](auto & stages) {
+            load_piece(stages, span, x, y.q8 + place.y * ngroups, plan.ncol_tiles * ngroups);
+        });
+        return;
+    }
+
     float sums[ngroups][4] = {};
     if (piece > 0) {
         for (int ndone = 0; ndone < piece;) {
@@ -249,31 +272,19 @@ template <int ngroups> __launch_bounds__(NTHREADS, 1) __global__ void mul_mat_q_
         }
     }
 
-    float * factors = (float *) mmq_batch_smem;
-    mmq_batch_norm_factors<NTHREADS>(factors, y, col0, ngroups * MMQ_BATCH_GROUP_COLS);
-
-    const mmq_batch_tile x = { mat.x + int64_t(row0) * mat.stride_row, mat.nrows - row0 };
-    switch (mat.type) {
-#        define MMQ_WIDE_CASE(type, ...)                                                                    \
-            case type:                                                                                      \
-                add_piece<type>(sums, mat, x, y.q8 + place.y * ngroups, plan.ncol_tiles * ngroups, k0, k1); \
-                break;
-        MMQ_BATCH_QUANTIZED_TYPES(MMQ_WIDE_CASE)
-#        undef MMQ_WIDE_CASE
-        default:
-            __trap();
-    }
+    mmq_batch_norm_factors<NWORKERS>(header.factors, y, col0, ngroups * MMQ_BATCH_GROUP_COLS);
+    with_type(mat.type, header, [&](auto & stages) { add_piece(sums, stages, span); });
 
 #        pragma unroll
     for (int i = 0; i < 2 * ngroups; ++i) {
         const int   j      = i / 2 * MMQ_BATCH_GROUP_COLS + i % 2;
-        const float factor = is_end ? factors[col + j] * (1.0f / MMQ_BATCH_Y_GAIN) : 1.0f;
+        const float factor = is_end ? header.factors[col + j] * (1.0f / MMQ_BATCH_Y_GAIN) : 1.0f;
 
         mmq_batch_store(out + int64_t(j) * mat.nrows, factor * sums[i / 2][i % 2], factor * sums[i / 2][2 + i % 2],
                         col0 + col + j < y.ncols ? mat.nrows - row : 0, mat.nrows % 2 == 0);
     }
     if (!is_end) {
-        __syncthreads();
+        header.handover.sync_workers();
         if (mmq_batch_thread() == 0) {
             asm volatile("st.release.gpu.global.s32 [%0], %1;" : : "l"(progress), "r"(piece + 1) : "memory");
         }
@@ -296,8 +307,9 @@ template <int ngroups> void launch(ggml_backend_cuda_context & ctx, const mmq_wi
 
     const dim3 block_nums(args.plan.nwhole() + args.plan.ncut * args.plan.npieces);
     CUDA_SET_SHARED_MEMORY_LIMIT(mul_mat_q_wide<ngroups>, MMQ_BATCH_NBYTES_SHARED);
-    ggml_cuda_kernel_launch(mul_mat_q_wide<ngroups>,
-                            { block_nums, dim3(WARP_SIZE, NWARPS), MMQ_BATCH_NBYTES_SHARED, ctx.stream() }, args);
+    ggml_cuda_kernel_launch(
+        mul_mat_q_wide<ngroups>,
+        { block_nums, dim3(WARP_SIZE, NTHREADS / WARP_SIZE), MMQ_BATCH_NBYTES_SHARED, ctx.stream() }, args);
 }
 
 }  // namespace

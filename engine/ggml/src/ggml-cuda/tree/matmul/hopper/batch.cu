@@ -10,7 +10,7 @@
 #    include <algorithm>
 
 static constexpr int MMQ_BATCH_F16_NCONSUMERS = MMQ_BATCH_F16_TILE_ROWS / 16;  // warps
-static constexpr int MMQ_BATCH_F16_NWARPS     = MMQ_BATCH_F16_NCONSUMERS + 4;
+static constexpr int MMQ_BATCH_F16_NWARPS     = MMQ_BATCH_F16_NCONSUMERS + MMQ_BATCH_LOAD_WARPS;
 
 // With few columns, the blocks of the small kernel that waits for this one get the rest, as they do of the registers.
 static constexpr __host__ __device__ int mmq_batch_f16_nbytes_shared(const int ngroups) {
@@ -20,8 +20,6 @@ static constexpr __host__ __device__ int mmq_batch_f16_nbytes_shared(const int n
 // __maxnreg__ came with CUDA 12.4.
 #    if defined(__CUDA_ARCH_FEAT_SM90_ALL) && CUDART_VERSION >= 12040
 #        define MMQ_BATCH_F16_AVAILABLE
-
-static_assert(MMQ_BATCH_NWARPS == 4, "the producers are those of mmq_batch_load_x");
 
 static constexpr int MMQ_BATCH_F16_MAX_STAGES = 4;
 
@@ -106,9 +104,9 @@ static __device__ __forceinline__ void mmq_batch_f16_produce(const mmq_batch_f16
     // Turn i fetches unit i of x, and what is left of unit i - lag.
     constexpr int lag = shared_t::nx - shared_t::ny;
 
-    mmq_batch_position        next = { span.tile0, span.k0 };
-    mmq_batch_position        last = next;
-    hopper_ring<shared_t::nx> ring;
+    mmq_batch_position           next = { span.tile0, span.k0 };
+    mmq_batch_position           last = next;
+    mmq_batch_ring<shared_t::nx> ring;
 
     const auto load_y = [&](const int i, const int k) {
         if (mmq_batch_thread() == MMQ_BATCH_F16_NCONSUMERS * WARP_SIZE) {
@@ -138,7 +136,7 @@ static __device__ __forceinline__ void mmq_batch_f16_produce(const mmq_batch_f16
                 load_y(j, k);
             }
             share.load_factors(shared.factors);
-            hopper_barrier_arrive(shared.has_factors);
+            mmq_batch_barrier_arrive(shared.has_factors);
         }
         if (i >= shared.nx && i - lag < span.nunits) {
             hopper_barrier_wait(shared.empty[ring.index], ring.parity ^ 1);
@@ -161,7 +159,7 @@ static __device__ __forceinline__ void mmq_batch_f16_produce(const mmq_batch_f16
 
                 mmq_batch_load_x<MMQ_BATCH_F16_TILE_ROWS>(hopper_address(shared.x[stage]), share.tile(p.tile), p.k,
                                                           unit::of(share.mat, p.k));
-                hopper_barrier_arrive_after_copies(shared.full[stage]);
+                mmq_batch_barrier_arrive_after_copies(shared.full[stage]);
             }
             __syncwarp();
         }
@@ -180,8 +178,8 @@ static __device__ __forceinline__ void mmq_batch_f16_consume(const mmq_batch_f16
 
     const mmq_batch_span & span = share.span;
 
-    hopper_ring<mmq_batch_f16_shared<type, ngroups>::nx> ring;
-    hopper_ring<mmq_batch_f16_shared<type, ngroups>::ny> ring_y;
+    mmq_batch_ring<mmq_batch_f16_shared<type, ngroups>::nx> ring;
+    mmq_batch_ring<mmq_batch_f16_shared<type, ngroups>::ny> ring_y;
 #        pragma unroll 1
     for (int tile = span.tile0, k = span.k0, nleft = span.nunits; nleft > 0; ++tile, k = 0) {
         const int nunits = min(span.nk - k, nleft);
@@ -207,9 +205,9 @@ static __device__ __forceinline__ void mmq_batch_f16_consume(const mmq_batch_f16
 
 // Each producer asks for its piece of the weights that come later.
 static __device__ __forceinline__ void mmq_batch_f16_prefetch(const mmq_batch_product & product) {
-    const int nthreads = gridDim.y * MMQ_BATCH_NTHREADS;
+    const int nthreads = gridDim.y * MMQ_BATCH_LOAD_THREADS;
     const int size     = GGML_PAD((product.nbytes_later + nthreads - 1) / nthreads, 4096);
-    const int first    = (mmq_batch_thread() % MMQ_BATCH_NTHREADS * gridDim.y + blockIdx.y) * size;
+    const int first    = (mmq_batch_loader() * gridDim.y + blockIdx.y) * size;
 
     if (blockIdx.x == 0 && first < product.nbytes_later) {
         hopper_prefetch_l2(product.later + first, min(size, product.nbytes_later - first));
@@ -258,10 +256,10 @@ MMQ_BATCH_F16_KERNEL static __global__ void mul_mat_q_batch_f16(const mmq_batch_
     auto & header = *(mmq_batch_f16_header *) mmq_batch_smem;
 
     if (const int i = mmq_batch_thread(); i < MMQ_BATCH_F16_MAX_STAGES) {
-        hopper_barrier_init(header.full[i], MMQ_BATCH_NTHREADS + 1);
-        hopper_barrier_init(header.empty[i], MMQ_BATCH_F16_NCONSUMERS * WARP_SIZE);
+        mmq_batch_barrier_init(header.full[i], MMQ_BATCH_LOAD_THREADS + 1);
+        mmq_batch_barrier_init(header.empty[i], MMQ_BATCH_F16_NCONSUMERS * WARP_SIZE);
         if (i == 0) {
-            hopper_barrier_init(header.has_factors, MMQ_BATCH_NTHREADS);
+            mmq_batch_barrier_init(header.has_factors, MMQ_BATCH_LOAD_THREADS);
         }
         hopper_barrier_publish();
     }

@@ -54,7 +54,7 @@ struct mmq_wide_f16_args {
 
 #    ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-static_assert(MMQ_WIDE_NPRODUCERS == MMQ_BATCH_NWARPS, "the producers are those of mmq_batch_load_x");
+static_assert(MMQ_WIDE_NPRODUCERS == MMQ_BATCH_LOAD_WARPS, "the producers are those of mmq_batch_load_x");
 
 // Where a producer or a consumer is.
 template <ggml_type type> struct mmq_wide_pipeline {
@@ -63,9 +63,9 @@ template <ggml_type type> struct mmq_wide_pipeline {
     static constexpr int stages_per_unit = mmq_wide_shared<type>::stages_per_unit;
     static constexpr int nparts          = QK_K / unit::nvalues;  // the type's units in one of the schedule's
 
-    mmq_wide_shared<type> &                      shared;
-    hopper_ring<mmq_wide_shared<type>::nbuffers> x = {};
-    hopper_ring<MMQ_WIDE_NSTAGES>                y = {};
+    mmq_wide_shared<type> &                         shared;
+    mmq_batch_ring<mmq_wide_shared<type>::nbuffers> x = {};
+    mmq_batch_ring<MMQ_WIDE_NSTAGES>                y = {};
 
     // Tells all blocks of the cluster that the warp is done with the stage before this one.
     __device__ void release_last(const bool condition) const {
@@ -139,7 +139,7 @@ static __device__ __forceinline__ void mmq_wide_produce(const mmq_wide_f16_args 
                 // By now the weights have had the time of a stage to arrive, and are not yet needed.
                 if (p == 1) {
                     cp_async_wait_all();
-                    hopper_barrier_arrive(shared.x_full[pipe.x.index]);
+                    mmq_batch_barrier_arrive(shared.x_full[pipe.x.index]);
                 }
             }
             pipe.x.advance();
@@ -189,7 +189,7 @@ static __device__ __forceinline__ void mmq_wide_multiply(float (&sums)[nsums],
             pipe.release_last(p > 0 || k > k0);
             pipe.y.advance();
         }
-        hopper_barrier_arrive(shared.x_empty[pipe.x.index]);
+        mmq_batch_barrier_arrive(shared.x_empty[pipe.x.index]);
         pipe.x.advance();
     }
     hopper_mma_wait<0>();
@@ -318,11 +318,11 @@ MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_f16(const mmq_wide_f16_arg
     static_assert(sizeof(shared) <= 227 * 1024 && 4 * mmq_batch_grid<type>::size <= sizeof(shared.grid), "all fits");
 
     if (mmq_batch_thread() < MMQ_WIDE_NSTAGES) {
-        hopper_barrier_init(shared.y_full[threadIdx.x], 1);
-        hopper_barrier_init(shared.y_empty[threadIdx.x], MMQ_WIDE_CLUSTER_SIZE * MMQ_WIDE_NWARPS);
+        mmq_batch_barrier_init(shared.y_full[threadIdx.x], 1);
+        mmq_batch_barrier_init(shared.y_empty[threadIdx.x], MMQ_WIDE_CLUSTER_SIZE * MMQ_WIDE_NWARPS);
         if (threadIdx.x < shared.nbuffers) {
-            hopper_barrier_init(shared.x_full[threadIdx.x], MMQ_WIDE_NPRODUCERS * WARP_SIZE);
-            hopper_barrier_init(shared.x_empty[threadIdx.x], MMQ_WIDE_NWARPS * WARP_SIZE);
+            mmq_batch_barrier_init(shared.x_full[threadIdx.x], MMQ_WIDE_NPRODUCERS * WARP_SIZE);
+            mmq_batch_barrier_init(shared.x_empty[threadIdx.x], MMQ_WIDE_NWARPS * WARP_SIZE);
         }
         hopper_barrier_publish();
     }
