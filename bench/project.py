@@ -148,7 +148,7 @@ def whole_pass(kernels: Sequence[Kernel]) -> list[Kernel]:
     """One round or batch of the 27B. Each DeltaNet layer has one kernel of a convolution."""
     marks = [i for i, kernel in enumerate(kernels) if re.search("ssm_conv|gdn_tree_prologue", kernel.name)]
     if len(marks) <= N_DELTA_LAYERS:
-        raise SystemExit("a trace is too short: raise its n_launches")
+        raise ValueError("the trace is too short: ncu was stopped, or its work needs more n_launches")
     once = list(kernels[marks[0] : marks[N_DELTA_LAYERS]])
     marks = [mark - marks[0] + turn * len(once) for turn in (0, 1) for mark in marks[:N_DELTA_LAYERS]]
     begin, end = min(zip(marks, marks[6:]), key=lambda span: span[1] - span[0])  # which leaves out the head
@@ -169,7 +169,10 @@ def show(args: argparse.Namespace) -> None:
     print(f"{'ms, or for a prompt tok/s':44}", *(f"{x:>9}" for x in ("kernels", "GB read", "traced", *CARDS)), sep="")
     for name, work in WORK.items():
         if (path := args.folder / f"{name}.csv").exists():
-            kernels = whole_pass(read(path))
+            try:
+                kernels = whole_pass(read(path))
+            except ValueError as error:
+                raise SystemExit(f"{path}: {error}") from None
             print(line(name, kernels, work.n_prompt))
             by_name = collections.defaultdict(list)
             for kernel in kernels if args.kernels else ():

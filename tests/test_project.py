@@ -26,7 +26,7 @@ def test_a_trace_that_starts_anywhere_stands_for_64_layers(start):
 
 
 def test_a_short_trace_is_refused():
-    with pytest.raises(SystemExit, match="too short"):
+    with pytest.raises(ValueError, match="too short"):
         project.whole_pass([kernel(name) for name in a_round()])
 
 
