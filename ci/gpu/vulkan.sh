@@ -25,7 +25,7 @@ start GATED_DELTA_NET_TREE ops "$bin/test-backend-ops" -o GATED_DELTA_NET_TREE
 
 # what a device without our shaders runs
 composed() {
-    ! GGML_VK_STOCK_KERNELS=1 "$bin/test-backend-ops" -o TOP_LOGITS -b $backend | grep -E '^ *[1-9][0-9]*/[0-9]+ tests passed' &&
+    ! GGML_VK_STOCK_KERNELS=1 ops "$bin/test-backend-ops" -o TOP_LOGITS &&
         GGML_VK_STOCK_KERNELS=1 "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1_unified1'
 }
 
