@@ -16,7 +16,8 @@ source "$(dirname "$0")/jobs.sh" "$@"
 export GGML_VK_VISIBLE_DEVICES=0 GGML_VK_DISABLE_COOPMAT2=1 GGML_TEST_SAME_BITS=1
 backend=Vulkan0
 
-grep "ggml_vulkan: 0 =" <("$bin/test-backend-ops" -o NONE 2>&1) || { echo "there is no Vulkan device" >&2; exit 1; }
+device=$(grep "ggml_vulkan: 0 =" <("$bin/test-backend-ops" -o NONE 2>&1)) || { echo "there is no Vulkan device" >&2; exit 1; }
+echo "$device"
 write_models tiny tiny-moe || exit
 
 types='type(_a)?=(q[48]_0|q[3456]_K|iq3_s|iq4_nl|iq4_xs|b?f16|f32),'
@@ -29,15 +30,23 @@ composed() {
         GGML_VK_STOCK_KERNELS=1 "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1_unified1'
 }
 
+# Cooperative matrices give the same bits, so only the log shows that they ran: for whole rows, and in parts.
+products() {
+    local n_ways=0
+    [[ $device != *KHR_coopmat ]] || n_ways=2
+    ops "$bin/test-backend-ops" -o MMQ_BATCH -p "$1" &&
+        (($(grep -o 'use cooperative matrices.*' "$logs/products" | sort -u | wc -l) == n_ways))
+}
+
 if [[ $short ]]; then
     start ATTN_TREE ops "$bin/test-backend-ops" -o ATTN_TREE -p 'type_K=(\w+),type_V=\1,n_context=(413|31|0),n_nodes=[179],'
-    start products ops "$bin/test-backend-ops" -o MMQ_BATCH -p "${types}m=129,"
+    start products products "${types}m=129,|q4_K,m=48,"
     start "bits tiny" "$bin/test-tree-decode" "$logs/tiny.gguf" 0 'bits_sequences_q8_0_unified1'
     finish
 fi
 
 start ATTN_TREE ops "$bin/test-backend-ops" -o ATTN_TREE -p 'n_context=[0-9]{1,5},'
-start products ops "$bin/test-backend-ops" -o MMQ_BATCH -p "${types}m=(121|129|153|184|4098),"
+start products products "${types}m=(121|129|153|184|4098),|q4_K,m=52001,"
 start "bits of products" ops "$bin/test-backend-ops" -o MMQ_BATCH_EXACT -p "${types}m=[0-9]{1,4},k=[0-9]*[02468],int8=0"
 start "tree-decode" "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1.*|sequences_fa1.*|rules|shortlist'
 start composed composed

@@ -11,6 +11,10 @@ static const std::vector<uint32_t> & code_of(vk_tree_shader shader) {
         ,
 #include "tree-product-no-dot.inc"
         ,
+#include "tree-product-coopmat.inc"
+        ,
+#include "tree-product-join.inc"
+        ,
 #include "tree-deltanet-heads.inc"
         ,
 #include "tree-deltanet-tree.inc"
@@ -71,8 +75,10 @@ vk_pipeline & vk_tree_launcher::pipeline(vk_tree_shader                shader,
         made->wg_denoms          = { 1, 1, 1 };
         made->initialized        = true;
 
-        // A driver may choose another size of subgroup for each variant, which must not change a matrix product's bits.
-        const uint32_t subgroup_size = shader == vk_tree_shader::ATTN_COOPMAT ? ctx->device->subgroup_size : 0;
+        // Else a driver may choose another size of subgroup for each variant.
+        const bool has_matrices = shader == vk_tree_shader::ATTN_COOPMAT || shader == vk_tree_shader::PRODUCT_COOPMAT;
+
+        const uint32_t subgroup_size = has_matrices ? ctx->device->subgroup_size : 0;
 
         ggml_vk_create_pipeline_func(ctx->device, made, 4 * code_of(shader).size(), code_of(shader).data(), "main",
                                      n_buffers, made->wg_denoms, constants, /*disable_robustness =*/true,
@@ -91,4 +97,15 @@ vk_subbuffer vk_tree_launcher::scratch(size_t size) {
         sync();
     }
     return { ctx->prealloc_split_k, 0, size };
+}
+
+vk_subbuffer vk_tree_launcher::spare_scratch(size_t size) {
+    if (ctx->prealloc_size_x < size) {
+        ctx->prealloc_size_x = size;
+        ggml_vk_preallocate_buffers(ctx, subctx);
+    }
+    if (ctx->prealloc_x_need_sync) {
+        sync();
+    }
+    return { ctx->prealloc_x, 0, size };
 }

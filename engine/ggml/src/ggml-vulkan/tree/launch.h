@@ -10,6 +10,8 @@ enum class vk_tree_shader {
     PRODUCT_FLOAT,
     PRODUCT_DOT,
     PRODUCT_NO_DOT,
+    PRODUCT_COOPMAT,
+    PRODUCT_JOIN,
     DELTANET_HEADS,
     DELTANET_TREE,
     DELTANET_COMMIT,
@@ -68,6 +70,9 @@ class vk_tree_launcher {
 
     // For what one shader hands to the next. The op that reads it sets prealloc_split_k_need_sync.
     vk_subbuffer scratch(size_t size);
+
+    // Another one, with prealloc_x_need_sync.
+    vk_subbuffer spare_scratch(size_t size);
 
     vk_tree_operand operand(const ggml_tensor * tensor) const { return { ctx, tensor }; }
 

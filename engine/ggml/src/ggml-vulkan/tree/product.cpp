@@ -1,4 +1,4 @@
-#include "launch.h"
+#include "product.h"
 
 #define GGML_COMMON_DECL_CPP
 #define GGML_COMMON_IMPL_CPP
@@ -18,16 +18,13 @@ struct tile {
 // Larger ones leave too few threads in flight to hide their loads.
 constexpr tile TILES[] = { { 2, 1 }, { 2, 2 }, { 2, 4 }, { 4, 6 } };
 
-// as in product.glsl
+// as in product-lanes.glsl
 constexpr uint32_t THREADS = 128;
 
-struct pushed_t {
-    uint32_t w_first, stride_row, stride_expert;
-    uint32_t n_rows, n_columns, n_values;
-    uint32_t y_first, n_inner, stride_inner, stride_outer;
-    uint32_t dst_first, extra_first, adds;
-    uint32_t n_used, stride_ids;
-};
+// With fewer columns, dot products are faster than cooperative matrices.
+constexpr uint32_t MIN_COLUMNS_OF_MATRICES = 5;
+
+using pushed_t = vk_tree_product_args::pushed_t;
 
 // What a row's start has to be a multiple of; 0 for a type that no shader reads.
 size_t alignment_of(ggml_type type) {
@@ -68,39 +65,82 @@ uint32_t lanes_for(const ggml_tensor * w) {
     return n_steps <= 16 ? 8 : n_steps < 192 ? 16 : 32;
 }
 
+struct rounded_y {
+    vk_subbuffer by_column, by_tile;
+};
+
 // The activations as round.comp leaves them. Products that follow each other share them.
-vk_subbuffer rounded(vk_tree_launcher & launcher, const ggml_tensor * y, const pushed_t & p) {
+rounded_y rounded(vk_tree_launcher & launcher, const ggml_tensor * y, const pushed_t & p, uint32_t n_tile) {
     ggml_backend_vk_context * ctx = launcher.ctx;
 
-    const struct {
-        uint32_t y_first, n_units, n_inner, stride_inner, stride_outer;
-    } pushed = { p.y_first, p.n_values / 32, p.n_inner, p.stride_inner, p.stride_outer };
+    const uint32_t n_columns   = ggml_nrows(y);
+    const size_t   column_size = p.n_values / 32 * 40;
+    const size_t   tiles_at    = GGML_PAD(column_size * n_columns, 256);
+    const size_t   tiles_size  = n_tile > 0 ? column_size * GGML_PAD(n_columns, n_tile) : 0;
 
-    const size_t size = size_t(40) * pushed.n_units * ggml_nrows(y);
-    if (ctx->prealloc_size_y < size) {
-        ctx->prealloc_size_y = 2 * size;
+    const struct {
+        uint32_t y_first, n_units, n_inner, stride_inner, stride_outer, tiles_first;
+    } pushed = { p.y_first, p.n_values / 32, p.n_inner, p.stride_inner, p.stride_outer, vk_tree_words(tiles_at) };
+
+    if (ctx->prealloc_size_y < tiles_at + tiles_size) {
+        ctx->prealloc_size_y = 2 * (tiles_at + tiles_size);
         ggml_vk_preallocate_buffers(ctx, launcher.subctx);
     }
 
-    const vk_subbuffer   result   = { ctx->prealloc_y, 0, size };
-    vk_pipeline_struct * pipeline = launcher.pipeline(vk_tree_shader::ROUND, {}, 2, sizeof(pushed)).get();
+    const vk_subbuffer   all      = { ctx->prealloc_y, 0, tiles_at + tiles_size };
+    vk_pipeline_struct * pipeline = launcher.pipeline(vk_tree_shader::ROUND, { n_tile }, 2, sizeof(pushed)).get();
 
     if (ctx->prealloc_y_last_pipeline_used != pipeline || ctx->prealloc_y_last_tensor_used != y) {
         if (ctx->prealloc_y_need_sync) {
             launcher.sync();
         }
-        launcher.launch(vk_tree_shader::ROUND, {}, { launcher.operand(y).buffer, result }, pushed,
-                        { CEIL_DIV(pushed.n_units, 16), (uint32_t) ggml_nrows(y), 1 });
+        launcher.launch(vk_tree_shader::ROUND, { n_tile }, { launcher.operand(y).buffer, all }, pushed,
+                        { CEIL_DIV(pushed.n_units, 16), n_columns, 1 });
         launcher.sync();
 
         ctx->prealloc_y_last_pipeline_used = pipeline;
         ctx->prealloc_y_last_tensor_used   = y;
     }
     ctx->prealloc_y_need_sync = true;
-    return result;
+    return { { ctx->prealloc_y, 0, tiles_at }, { ctx->prealloc_y, tiles_at, tiles_size } };
+}
+
+void product_by_lanes(vk_tree_launcher & launcher, const vk_tree_product_args & args, bool has_experts) {
+    const vk_device & device = launcher.ctx->device;
+    const pushed_t &  p      = args.pushed;
+
+    const vk_tree_shader shader = !ggml_is_quantized(args.type) ? vk_tree_shader::PRODUCT_FLOAT :
+                                  device->integer_dot_product   ? vk_tree_shader::PRODUCT_DOT :
+                                                                  vk_tree_shader::PRODUCT_NO_DOT;
+
+    const tile chosen = tile_for(p.n_rows, has_experts ? 1 : p.n_columns);
+
+    const auto constants_of = [&](const tile & t) {
+        return args.constants({ p.n_lanes, t.n_rows, t.n_columns, has_experts });
+    };
+
+    // A reply would stall at each new size of tree, so the first batch compiles them all.
+    const bool is_gpu = device->properties.deviceType != vk::PhysicalDeviceType::eCpu;
+    if (is_gpu && !has_experts && !launcher.knows(shader, constants_of(chosen))) {
+        for (const tile & t : TILES) {
+            launcher.pipeline(shader, constants_of(t), 4, sizeof(p));
+        }
+    }
+
+    launcher.launch(
+        shader, constants_of(chosen), { args.weights, args.y, args.dst, args.extra }, p,
+        { CEIL_DIV(p.n_columns, chosen.n_columns), CEIL_DIV(p.n_rows, THREADS / p.n_lanes * chosen.n_rows), 1 });
 }
 
 }  // namespace
+
+std::vector<uint32_t> vk_tree_product_args::constants(std::initializer_list<uint32_t> own) const {
+    std::vector<uint32_t> all = { (uint32_t) type, 0, 0, 0, 0 };
+
+    memcpy(&all[1], kvalues_iq4nl, sizeof(kvalues_iq4nl));
+    all.insert(all.end(), own);
+    return all;
+}
 
 // A device that runs on the CPU is for tests, where speed does not count.
 bool vk_tree_reads_weights(const vk_device & device, const ggml_tensor * w) {
@@ -137,7 +177,9 @@ void vk_tree_product(vk_tree_launcher & launcher, const ggml_tensor * product, c
                                     sum ? launcher.operand(sum->src[sum->src[0] == product]) :
                                           dst;
 
-    pushed_t p = {};
+    vk_tree_product_args args = { w->type, weights.buffer, floats.buffer, dst.buffer, extra.buffer, {} };
+
+    pushed_t & p = args.pushed;
 
     p.w_first       = weights.first;
     p.stride_row    = w->nb[1];
@@ -154,36 +196,21 @@ void vk_tree_product(vk_tree_launcher & launcher, const ggml_tensor * product, c
     p.adds          = sum != nullptr;
     p.n_used        = ids ? ids->ne[0] : 1;
     p.stride_ids    = ids ? vk_tree_words(ids->nb[1]) : 0;
+    p.n_lanes       = lanes_for(w);
 
-    const vk_device & device = launcher.ctx->device;
+    if (ggml_is_quantized(w->type)) {
+        const vk_device & device = launcher.ctx->device;
 
-    const bool           is_quantized = ggml_is_quantized(w->type);
-    const vk_tree_shader shader       = !is_quantized               ? vk_tree_shader::PRODUCT_FLOAT :
-                                        device->integer_dot_product ? vk_tree_shader::PRODUCT_DOT :
-                                                                      vk_tree_shader::PRODUCT_NO_DOT;
+        // This does not ask the weights, so that all of them share one rounding.
+        const uint32_t  n_tile = !ids && p.n_columns >= MIN_COLUMNS_OF_MATRICES ? vk_tree_matrix_shape_of(device).N : 0;
+        const rounded_y codes  = rounded(launcher, y, p, n_tile);
 
-    const uint32_t n_lanes = lanes_for(w);
-    const tile     chosen  = tile_for(p.n_rows, ids ? 1 : p.n_columns);
-
-    const auto constants_of = [&](const tile & t) {
-        std::vector<uint32_t> constants = {
-            (uint32_t) w->type, n_lanes, t.n_rows, t.n_columns, ids != nullptr, 0, 0, 0, 0
-        };
-
-        memcpy(&constants[5], kvalues_iq4nl, sizeof(kvalues_iq4nl));
-        return constants;
-    };
-
-    // A reply would stall at each new size of tree, so the first batch compiles them all.
-    const bool is_gpu = device->properties.deviceType != vk::PhysicalDeviceType::eCpu;
-    if (is_gpu && !ids && !launcher.knows(shader, constants_of(chosen))) {
-        for (const tile & t : TILES) {
-            launcher.pipeline(shader, constants_of(t), 4, sizeof(p));
+        if (n_tile > 0 && vk_tree_suits_matrices(device, p.n_rows)) {
+            args.y = codes.by_tile;
+            vk_tree_product_by_matrices(launcher, args);
+            return;
         }
+        args.y = codes.by_column;
     }
-
-    launcher.launch(
-        shader, constants_of(chosen),
-        { weights.buffer, is_quantized ? rounded(launcher, y, p) : floats.buffer, dst.buffer, extra.buffer }, p,
-        { CEIL_DIV(p.n_columns, chosen.n_columns), CEIL_DIV(p.n_rows, THREADS / n_lanes * chosen.n_rows), 1 });
+    product_by_lanes(launcher, args, ids != nullptr);
 }

@@ -15,7 +15,7 @@ function(tree_shader name source)
     target_sources(ggml-vulkan PRIVATE "${output}")
 endfunction()
 
-foreach (name round product-float deltanet-heads deltanet-tree deltanet-commit attn-join gather top-logits)
+foreach (name round product-float product-coopmat product-join deltanet-heads deltanet-tree deltanet-commit attn-join gather top-logits)
     tree_shader(${name} ${name})
 endforeach()
 

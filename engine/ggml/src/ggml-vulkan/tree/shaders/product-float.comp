@@ -4,6 +4,7 @@
 
 #include "common.glsl"
 #include "product.glsl"
+#include "product-lanes.glsl"
 
 layout(binding = 1) restrict readonly buffer Y { vec4 y[]; };
 

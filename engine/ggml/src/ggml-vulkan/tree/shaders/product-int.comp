@@ -8,6 +8,7 @@
 
 #include "common.glsl"
 #include "product.glsl"
+#include "product-lanes.glsl"
 #include "weights.glsl"
 
 layout(binding = 1) restrict readonly buffer Y4 { uvec4 y4[]; };
@@ -25,7 +26,7 @@ int dot_of_16(uvec4 a, uvec4 b, int sum) {
 }
 
 void main() {
-    load_tables();
+    load_table();
     begin_product();
 
     const uint n_chunks = p.n_values / 64;
@@ -47,12 +48,11 @@ void main() {
                 const vec2  about = y2[2 * (first + 4 * n_chunks) + place];  // the scale, and the sum of the codes
 
                 [[unroll]] for (uint r = 0; r < ROWS; ++r) {
-                    const int of_low = dot_of_16(x[r].low, low, 0);
-                    const int codes  = HAS_HALVES ?
-                        x[r].of_halves.x * of_low + x[r].of_halves.y * dot_of_16(x[r].high, high, 0) :
-                        dot_of_16(x[r].high, high, of_low);
+                    const int of_low  = dot_of_16(x[r].low, low, 0);
+                    const int of_high = dot_of_16(x[r].high, high, HAS_HALVES ? 0 : of_low);
 
-                    sums[c * ROWS + r] = with_unit(sums[c * ROWS + r], float(codes), x[r].scale, x[r].offset, about);
+                    sums[c * ROWS + r] = with_unit(sums[c * ROWS + r], x[r].factors, float(HAS_HALVES ? of_low : of_high),
+                                                   HAS_HALVES ? float(of_high) : about.y, about.x);
                 }
             }
         }

@@ -4,15 +4,20 @@
 //
 // A column holds the first 16 bytes of all its units, then their last 16, then their scales and sums. Even units come
 // before odd ones in each part, so that neighbouring lanes of a product read neighbouring bytes.
+//
+// With a TILE, a copy for cooperative matrices follows. That many columns lie together: for each unit their bytes, their
+// scales, and their sums.
 
 #include "common.glsl"
+
+layout(constant_id = 0) const uint TILE = 0;
 
 layout(local_size_x = 128) in;
 
 layout(binding = 0) readonly buffer Y { float y[]; };
 layout(binding = 1) writeonly buffer Q { uint q[]; };
 
-layout(push_constant) uniform P { uint y_first, n_units, n_inner, stride_inner, stride_outer; } p;
+layout(push_constant) uniform P { uint y_first, n_units, n_inner, stride_inner, stride_outer, tiles_first; } p;
 
 void main() {
     const uint column = gl_WorkGroupID.y;
@@ -28,15 +33,27 @@ void main() {
 
     const float sum   = sum_of_8(codes.x + codes.y + codes.z + codes.w);
     const uvec4 bytes = uvec4(ivec4(codes)) & 0xFF;
-    const uint  place = unit % 2 * (p.n_units / 2) + unit / 2;
-    const uint  first = column * 10 * p.n_units;
+    const uint  word  = bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
+    const uint  about = floatBitsToUint(lane == 0 ? scale : sum);
 
-    if (gl_GlobalInvocationID.x / 8 < p.n_units) {
-        q[first + 4 * (lane / 4 * p.n_units + place) + lane % 4] =
-            bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
+    if (gl_GlobalInvocationID.x / 8 >= p.n_units) {
+        return;
+    }
+
+    const uint first = column * 10 * p.n_units;
+    const uint place = unit % 2 * (p.n_units / 2) + unit / 2;
+
+    q[first + 4 * (lane / 4 * p.n_units + place) + lane % 4] = word;
+    if (lane < 2) {
+        q[first + 8 * p.n_units + 2 * place + lane] = about;
+    }
+
+    if (TILE > 0) {
+        const uint tile = p.tiles_first + (column / TILE * p.n_units + unit) * 10 * TILE;
+
+        q[tile + column % TILE * 8 + lane] = word;
         if (lane < 2) {
-            q[first + 8 * p.n_units + 2 * place + lane] =
-                floatBitsToUint(lane == 0 ? scale : sum);
+            q[tile + (8 + lane) * TILE + column % TILE] = about;
         }
     }
 }
