@@ -100,7 +100,8 @@ if ((${capability%.*} >= 8)); then
         "$logs/27b-thin.gguf" "-md $logs/27b-thin.gguf --spec-type draft-simple"
     start "replies of split prompts" python3 "$root/bench/splitting.py" "${replies[@]}" -n 32 \
         "-m $demo/demo-target.gguf -md $demo/demo-draft.gguf"
-    start "bits F32" "$bin/test-tree-decode" "$logs/target.gguf" 0 'bits_.*_f16_unified1'
+    # cuBLAS reads prompts with such weights, so their bits follow the split
+    start "bits F32" "$bin/test-tree-decode" "$logs/target.gguf" 0 'bits_(shapes|sequences|turns)_f16_unified1'
     start "bits on two devices" env GGML_CUDA_DEVICES=2 "$bin/test-tree-decode" "$logs/tiny.gguf" 0 'bits_s.*_f16_unified1'
 fi
 start "tensor split" env GGML_CUDA_DEVICES=2 \
