@@ -13,6 +13,13 @@ static constexpr int MMQ_BATCH_NBYTES_SHARED = 99 * 1024;
 
 #ifdef AMPERE_MMA_AVAILABLE
 
+// Fetching whole lines reads 3% more, as some leave L2 before the next unit's turn. Only Hopper has that to spare.
+#    if __CUDA_ARCH__ == GGML_CUDA_CC_HOPPER
+#        define MMQ_BATCH_PREFETCH ".L2::128B"
+#    else
+#        define MMQ_BATCH_PREFETCH ""
+#    endif
+
 // The rows of a tile in global memory.
 struct mmq_batch_tile {
     const char * x;
@@ -95,7 +102,7 @@ static __device__ __forceinline__ void mmq_batch_load_x(const uint32_t          
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
 
     const auto copy = [&](const int row) {
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint" MMQ_BATCH_PREFETCH " [%0], [%1], 16, %2;"
                      :
                      : "r"((to ^ x.swizzle(row0 + row % 16)) + row / 2 * unit::stride_pair),
                        "l"(src + int64_t(row) * int(x.stride)), "l"(policy));

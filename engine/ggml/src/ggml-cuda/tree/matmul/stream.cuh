@@ -5,8 +5,6 @@
 #include "dot.cuh"
 #include "stages.cuh"
 
-#include <algorithm>
-
 // On an SM 8 warps multiply. On an H100 they are two blocks that also load, and a warp's two MMA tiles share each load of
 // activations. Elsewhere they are one block, with one tile a warp and with loaders of their own.
 static constexpr __host__ __device__ int mmq_batch_nwarps(const int arch) {
@@ -170,7 +168,7 @@ static __device__ __forceinline__ void mmq_batch_stream(const mmq_batch_matrix &
             cp_async_wait_group<nstages - 2>();
             __syncthreads();
             if (i - 1 + nstages < span.nunits) {
-                load_next(ring.before(), nstages);
+                load_next(ring.before(), i - 1 + nstages);
             }
             cp_async_commit_group();
         }
