@@ -10,6 +10,9 @@
 // a level that promises fewer tokens than this is not drafted, whatever it costs
 static constexpr double LEVEL_GAIN_MIN = 0.04;
 
+// Each bud stays in the passes of all later levels. Under 'auto' no full tree keeps the unlikely ones out.
+static constexpr double BUD_PROB_MIN = 0.01;
+
 static bool wants_guesses(const common_tree_walk & w) {
     return !w.request.tree && w.limits.n_nodes > 0;
 }
@@ -219,7 +222,8 @@ bool common_tree_grower::add_level(std::vector<common_tree_walk> & walks, size_t
         double mass = 0.0;
         for (size_t n = 1; n < nodes.size() && frontier.buds.size() < n_buds; ++n) {
             if (nodes[n].rows[s] == common_tree_lattice::OPEN && nodes[n].depth < w.limits.n_depth &&
-                best_child[n] < 0.95 * nodes[n].prob && (!is_full || 0.9 * nodes[n].prob > nodes.back().prob)) {
+                (!w.is_auto || nodes[n].prob >= BUD_PROB_MIN) && best_child[n] < 0.95 * nodes[n].prob &&
+                (!is_full || 0.9 * nodes[n].prob > nodes.back().prob)) {
                 mass += nodes[n].prob;
                 frontier.buds.push_back({ nodes[nodes[n].parent].rows[s], nodes[n].token });
                 gains[i].push_back(best * (nodes[n].prob - best_child[n]));
