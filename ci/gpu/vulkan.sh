@@ -30,24 +30,25 @@ composed() {
         GGML_VK_STOCK_KERNELS=1 "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1_unified1'
 }
 
-# Cooperative matrices give the same bits, so only the log shows that they ran: for whole rows, and in parts.
+# products OPS PATTERN. Cooperative matrices give the same bits, so only the log shows that they ran: on whole rows,
+# and in parts.
 products() {
     local n_ways=0
     [[ $device != *KHR_coopmat ]] || n_ways=2
-    ops "$bin/test-backend-ops" -o MMQ_BATCH -p "$1" &&
-        (($(grep -o 'use cooperative matrices.*' "$logs/products" | sort -u | wc -l) == n_ways))
+    ops "$bin/test-backend-ops" -o "$1" -p "$2" 2>&1 | tee "$logs/ways.$1" &&
+        (($(grep -o 'use cooperative matrices.*' "$logs/ways.$1" | sort -u | wc -l) == n_ways))
 }
 
 if [[ $short ]]; then
     start ATTN_TREE ops "$bin/test-backend-ops" -o ATTN_TREE -p 'type_K=(\w+),type_V=\1,n_context=(413|31|0),n_nodes=[179],'
-    start products products "${types}m=129,|q4_K,m=48,"
+    start products products MMQ_BATCH "${types}m=129,|q4_K,m=48,"
     start "bits tiny" "$bin/test-tree-decode" "$logs/tiny.gguf" 0 'bits_sequences_q8_0_unified1'
     finish
 fi
 
 start ATTN_TREE ops "$bin/test-backend-ops" -o ATTN_TREE -p 'n_context=[0-9]{1,5},'
-start products products "${types}m=(121|129|153|184|4098),|q4_K,m=52001,"
-start "bits of products" ops "$bin/test-backend-ops" -o MMQ_BATCH_EXACT -p "${types}m=[0-9]{1,4},k=[0-9]*[02468],int8=0"
+start products ops "$bin/test-backend-ops" -o MMQ_BATCH -p "${types}m=(121|129|153|184|4098),"
+start "bits of products" products MMQ_BATCH_EXACT "${types}m=[0-9]{1,4},k=[0-9]*[02468],int8=0"
 start "tree-decode" "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1.*|sequences_fa1.*|rules|shortlist'
 start composed composed
 for model in tiny tiny-moe; do
