@@ -49,23 +49,8 @@ vec4 floats(uvec2 x) {
     return vec4(unpackHalf2x16(x.x), unpackHalf2x16(x.y));
 }
 
-// Four bytes, less `zero`, times the scale.
-uvec2 widened(uint codes, float scale, float zero) {
-    const uvec2 pairs = (uvec2(codes, codes >> 16) & 0xFF) | (uvec2(codes << 8, codes >> 8) & 0xFF0000);
-#if HAS_COOPMAT
-    // as the last bits of 1024 in F16, they need no conversion
-    const f16vec4 raised = f16vec4(unpackFloat2x16(pairs.x | 0x64006400), unpackFloat2x16(pairs.y | 0x64006400));
-
-    precise const f16vec4 values = (raised - float16_t(1024.0 + zero)) * float16_t(scale);
-
-    return uvec2(packFloat2x16(values.xy), packFloat2x16(values.zw));
-#else
-    return halves((vec4(pairs & 0xFF, pairs >> 16).xzyw - zero) * scale);
-#endif
-}
-
 uvec4 widened(uvec2 codes, float scale, float zero) {
-    return uvec4(widened(codes.x, scale, zero), widened(codes.y, scale, zero));
+    return uvec4(halves((signed_bytes(codes.x) - zero) * scale), halves((signed_bytes(codes.y) - zero) * scale));
 }
 
 // A thread takes blocks of 32 values of one key. A cell below 0 gives zeros.
@@ -81,11 +66,10 @@ uvec4 widened(uvec2 codes, float scale, float zero) {
             parts = uvec4[4](quads[at / 16], quads[at / 16 + 1], quads[at / 16 + 2], quads[at / 16 + 3]); \
         } else if (cell >= 0) {                                                                           \
             const float scale = half_of(LOAD_2(words, at));                                               \
-            const float zero  = type == TYPE_Q8_0 ? 128.0 : 8.0;                                          \
+            const float zero  = type == TYPE_Q8_0 ? 0.0 : 8.0;                                            \
             const uvec4 codes = LOAD_16(words, at + 2);                                                   \
-            const uvec4 low   = type == TYPE_Q8_0 ? codes ^ 0x80808080u : codes & 0x0F0F0F0F;             \
-            const uvec4 high  = type == TYPE_Q8_0 ? LOAD_16(words, at + 18) ^ 0x80808080u :               \
-                                                    codes >> 4 & 0x0F0F0F0F;                              \
+            const uvec4 low   = type == TYPE_Q8_0 ? codes : codes & 0x0F0F0F0F;                           \
+            const uvec4 high  = type == TYPE_Q8_0 ? LOAD_16(words, at + 18) : codes >> 4 & 0x0F0F0F0F;    \
                                                                                                           \
             parts = uvec4[4](widened(low.xy, scale, zero), widened(low.zw, scale, zero),                  \
                              widened(high.xy, scale, zero), widened(high.zw, scale, zero));               \
