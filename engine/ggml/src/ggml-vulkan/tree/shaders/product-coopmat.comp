@@ -21,6 +21,8 @@ layout(constant_id = 9) const uint ROWS      = 4;
 layout(constant_id = 10) const uint COLUMNS  = 2;
 layout(constant_id = 11) const bool IN_PARTS = false;
 
+const uint TABLE_ROOM = 1;
+
 #include "weights.glsl"
 
 layout(binding = 1) restrict readonly buffer Y { uvec4 y[]; };

@@ -9,6 +9,10 @@
 #include "common.glsl"
 #include "product.glsl"
 #include "product-lanes.glsl"
+
+// More than any type needs. With less shared memory, an H200 runs Q4_K 14% slower.
+const uint TABLE_ROOM = 768;
+
 #include "weights.glsl"
 
 layout(binding = 1) restrict readonly buffer Y4 { uvec4 y4[]; };

@@ -19,13 +19,15 @@ layout(constant_id = 3) const uint LEVELS_2 = 0;
 layout(constant_id = 4) const uint LEVELS_3 = 0;
 
 // IQ3_S's grid; or for a byte, the levels of its nibbles in bytes 0 and 2
-shared uint table[TYPE == TYPE_IQ3_S ? 512 : HAS_LEVELS ? 256 : 1];
+const uint N_TABLE = TYPE == TYPE_IQ3_S ? 512 : HAS_LEVELS ? 256 : 0;
+
+shared uint table[N_TABLE > TABLE_ROOM ? N_TABLE : TABLE_ROOM];
 
 void load_table() {
     const uvec4 levels = uvec4(LEVELS_0, LEVELS_1, LEVELS_2, LEVELS_3);
 
-    if (TYPE == TYPE_IQ3_S || HAS_LEVELS) {
-        for (uint i = gl_LocalInvocationIndex; i < table.length(); i += gl_WorkGroupSize.x) {
+    if (N_TABLE > 0) {
+        for (uint i = gl_LocalInvocationIndex; i < N_TABLE; i += gl_WorkGroupSize.x) {
             const uint low = levels[i % 16 / 4] >> i % 4 * 8 & 0xFF, high = levels[i / 64 % 4] >> i / 16 % 4 * 8 & 0xFF;
 
             table[i] = HAS_LEVELS ? low | high << 16 : iq3s_grid_const[i];
