@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import servers
 from gguf import GGMLQuantizationType
+from rpc import rpc_server, without_tree_ops
 from scratch import models_folder
 
 from llama_cpp.dflash.bench import shapes
@@ -34,8 +35,8 @@ def hollow(shape):
 
 
 @cache
-def plan(free_mib, shape, *flags):
-    text = servers.plan("-m", hollow(shape), "--free-mib", free_mib, "-dev", "none", *flags)
+def plan(free_mib, shape, *flags, device=("-dev", "none")):
+    text = servers.plan("-m", hollow(shape), "--free-mib", free_mib, *device, *flags)
 
     def find(pattern, otherwise=None):
         return found[1] if (found := re.search(pattern, text)) else otherwise
@@ -71,6 +72,15 @@ def test_the_head_stays_with_a_part_on_the_cpu(free_mib, shape):
     ours, plain = plan(free_mib, shape), plan(free_mib, shape, *PLAIN)
     assert (ours.sources, ours.slots, ours.ubatch) == ("mtp + lookup", 1, 512), ours.text
     assert 0 < ours.host_mib <= 1.05 * plain.host_mib
+
+
+@pytest.mark.parametrize(("free_mib", "sources"), [(GB16, "lookup"), (GB12, "mtp + lookup")])
+def test_without_the_tree_ops_the_head_stays_only_if_it_adds_little_to_the_cpus_part(free_mib, sources):
+    with rpc_server() as (_, address), without_tree_ops(address) as stock:
+        device = ("--rpc", stock, "-dev", "RPC0")
+        ours, plain = plan(free_mib, "27b", device=device), plan(free_mib, "27b", *PLAIN, "-np", "1", device=device)
+    assert ours.sources == sources and "lacks the ops" in ours.text, ours.text
+    assert 0 < ours.host_mib <= 1.25 * plain.host_mib
 
 
 def test_no_layer_leaves_the_gpu_for_a_guess_unless_it_is_named():

@@ -16,6 +16,9 @@ constexpr int32_t BUDGET_USUAL = 63;  // larger trees get only memory that no co
 constexpr int32_t BUDGET_LEAST = 15;
 constexpr int32_t UBATCH_LEAST = 256;
 
+// Of the weights on the host, for a chain with snapshots. It speeds their work up by about as much.
+constexpr double HOST_GROWTH_MAX = 1.25;
+
 // what a driver takes as it goes, of a margin that nothing else will keep
 constexpr int64_t MARGIN_LEAST = 512 << 20;
 
@@ -204,10 +207,18 @@ int64_t common_spec_fit(common_spec_plan &         plan,
             }
         }
 
-        // Where layers are on the host anyway, a saved pass is worth far more than one of them.
-        if (n_ctx == 0 && !(memory.moves_layers && n_plain == 0)) {
-            const int64_t n_allowed =
-                memory.moves_layers ? 0 : std::max(memory.n_slack, -memory.surplus(plain, memory.n_ctx_min));
+        // Where layers are on the host anyway, a saved pass is worth far more than one of them. Snapshots displace several.
+        const bool is_split = memory.moves_layers && n_plain == 0;
+
+        if (n_ctx == 0 && (!is_split || plan.n_snapshots > 0)) {
+            common_spec_plan without = plain;
+
+            without.n_slots = is_split ? plan.n_slots : plain.n_slots;
+
+            const int64_t n_lacking = std::max<int64_t>(0, -memory.surplus(without, memory.n_ctx_min));
+            const int64_t n_allowed = is_split            ? int64_t(HOST_GROWTH_MAX * n_lacking) :
+                                      memory.moves_layers ? 0 :
+                                                            std::max(memory.n_slack, n_lacking);
 
             n_short = std::max<int64_t>(0, -memory.surplus(plan, memory.n_ctx_min) - n_allowed);
         }

@@ -7,7 +7,7 @@
 
 // Gives up, in this order and while the context would be much smaller than plain decoding's: the trees' size, slots that
 // the user did not ask for, the ubatch. Fills in the plan's memory and its advice.
-// Returns the bytes that it still lacks to keep as much of the model on the devices as plain decoding does, or 0.
+// Returns the bytes that it still lacks to keep enough of the model on the devices, or 0.
 int64_t common_spec_fit(common_spec_plan &         plan,
                         const common_params &      flags,
                         const common_spec_caller & caller,
