@@ -1,6 +1,6 @@
 #version 450
 
-// Adds the parts of product-coopmat.comp.
+// Adds the parts of product-coopmat.comp, whose number is even.
 
 #include "common.glsl"
 #include "product.glsl"
