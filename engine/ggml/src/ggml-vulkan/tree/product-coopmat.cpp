@@ -1,12 +1,8 @@
 #include "product.h"
 
-static bool is_gpu(const vk_device & device) {
-    return device->properties.deviceType != vk::PhysicalDeviceType::eCpu;
-}
-
 // not every driver tells
 static uint32_t count_cores(const vk_device & device) {
-    return !is_gpu(device) ? 1 : device->shader_core_count > 0 ? device->shader_core_count : 32;
+    return !vk_tree_is_gpu(device) ? 1 : device->shader_core_count > 0 ? device->shader_core_count : 32;
 }
 
 // The fewer columns, the less padding.
@@ -57,8 +53,8 @@ void vk_tree_product_by_matrices(vk_tree_launcher & launcher, const vk_tree_prod
 
     // A workgroup's matrices, within 32 KiB. A driver for the CPU would take long to compile as many.
     const bool     has_gap    = (args.type == GGML_TYPE_Q3_K || args.type == GGML_TYPE_Q6_K) && shape.K == 32;
-    const uint32_t n_down     = has_gap || !is_gpu(device) ? 2 : 4;
-    const uint32_t across_max = is_gpu(device) ? 32 / shape.N : 2;
+    const uint32_t n_down     = has_gap || !vk_tree_is_gpu(device) ? 2 : 4;
+    const uint32_t across_max = vk_tree_is_gpu(device) ? 32 / shape.N : 2;
 
     const uint32_t n_tiles    = CEIL_DIV(p.n_columns, shape.N);
     const uint32_t n_groups_x = CEIL_DIV(n_tiles, across_max);
@@ -75,7 +71,7 @@ void vk_tree_product_by_matrices(vk_tree_launcher & launcher, const vk_tree_prod
                        in_parts ? ", in parts" : "");
 
         // A reply would stall at each new size of tree.
-        for (uint32_t n = 1; is_gpu(device) && n <= across_max; ++n) {
+        for (uint32_t n = 1; vk_tree_is_gpu(device) && n <= across_max; ++n) {
             launcher.pipeline(vk_tree_shader::PRODUCT_COOPMAT, constants_of(n), 4, sizeof(p));
         }
     }

@@ -21,7 +21,7 @@ constexpr tile TILES[] = { { 2, 1 }, { 2, 2 }, { 2, 4 }, { 4, 6 } };
 // as in product-lanes.glsl
 constexpr uint32_t THREADS = 128;
 
-// With fewer columns, dot products are faster than cooperative matrices.
+// Dot products are faster at 4 columns, and as fast as cooperative matrices at 8.
 constexpr uint32_t MIN_COLUMNS_OF_MATRICES = 5;
 
 using pushed_t = vk_tree_product_args::pushed_t;
@@ -120,8 +120,7 @@ void product_by_lanes(vk_tree_launcher & launcher, const vk_tree_product_args & 
     };
 
     // A reply would stall at each new size of tree, so the first batch compiles them all.
-    const bool is_gpu = device->properties.deviceType != vk::PhysicalDeviceType::eCpu;
-    if (is_gpu && !has_experts && !launcher.knows(shader, constants_of(chosen))) {
+    if (vk_tree_is_gpu(device) && !has_experts && !launcher.knows(shader, constants_of(chosen))) {
         for (const tile & t : TILES) {
             launcher.pipeline(shader, constants_of(t), 4, sizeof(p));
         }
@@ -148,7 +147,7 @@ bool vk_tree_reads_weights(const vk_device & device, const ggml_tensor * w) {
 
     return alignment_of(w->type) > 0 && vk_tree_is_aligned(w, alignment_of(w->type)) && ggml_is_contiguous_rows(w) &&
            w->ne[0] % (is_quantized ? 64 : 4) == 0 && w->ne[1] <= 8 * 65535 && w->ne[3] == 1 &&
-           (device->integer_dot_product || device->properties.deviceType == vk::PhysicalDeviceType::eCpu);
+           (device->integer_dot_product || !vk_tree_is_gpu(device));
 }
 
 bool vk_tree_takes_product(const vk_device & device, const ggml_tensor * op) {

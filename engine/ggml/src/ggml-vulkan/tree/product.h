@@ -4,6 +4,10 @@
 
 #include "launch.h"
 
+inline bool vk_tree_is_gpu(const vk_device & device) {
+    return device->properties.deviceType != vk::PhysicalDeviceType::eCpu;
+}
+
 struct vk_tree_product_args {
     // as in product.glsl
     struct pushed_t {
