@@ -211,14 +211,16 @@ int64_t common_spec_fit(common_spec_plan &         plan,
         const bool is_split = memory.moves_layers && n_plain == 0;
 
         if (n_ctx == 0 && (!is_split || plan.n_snapshots > 0)) {
-            common_spec_plan without = plain;
+            int64_t n_allowed = 0;
 
-            without.n_slots = is_split ? plan.n_slots : plain.n_slots;
+            if (is_split) {
+                common_spec_plan without = plain;
 
-            const int64_t n_lacking = std::max<int64_t>(0, -memory.surplus(without, memory.n_ctx_min));
-            const int64_t n_allowed = is_split            ? int64_t(HOST_GROWTH_MAX * n_lacking) :
-                                      memory.moves_layers ? 0 :
-                                                            std::max(memory.n_slack, n_lacking);
+                without.n_slots = plan.n_slots;
+                n_allowed       = HOST_GROWTH_MAX * std::max<int64_t>(0, -memory.surplus(without, memory.n_ctx_min));
+            } else if (!memory.moves_layers) {
+                n_allowed = std::max(memory.n_slack, -memory.surplus(plain, memory.n_ctx_min));
+            }
 
             n_short = std::max<int64_t>(0, -memory.surplus(plan, memory.n_ctx_min) - n_allowed);
         }
