@@ -45,13 +45,15 @@ class DraftStats:
 
     @classmethod
     def from_counters(cls, counters: Counters) -> DraftStats:
+        # Callers take a snapshot with every token, and `np.trim_zeros` costs as much as a small model's layer.
+        values = counters[: max([HISTOGRAM - 1, *counters.nonzero()[0].tolist()]) + 1].tolist()
         return cls(
-            rounds=int(counters[ROUNDS]),
-            drafted=int(counters[DRAFTED]),
-            accepted=int(counters[ACCEPTED]),
-            histogram=tuple(np.trim_zeros(counters[HISTOGRAM:], "b").tolist()),
-            seconds=dict(zip(STAGES, (counters[STAGE_MICROSECONDS:SAVED_MICROSECONDS] / 1e6).tolist())),
-            seconds_saved=int(counters[SAVED_MICROSECONDS]) / 1e6,
+            rounds=values[ROUNDS],
+            drafted=values[DRAFTED],
+            accepted=values[ACCEPTED],
+            histogram=tuple(values[HISTOGRAM:]),
+            seconds={stage: values[STAGE_MICROSECONDS + i] / 1e6 for i, stage in enumerate(STAGES)},
+            seconds_saved=values[SAVED_MICROSECONDS] / 1e6,
         )
 
     @property
