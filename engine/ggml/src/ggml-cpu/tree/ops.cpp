@@ -32,9 +32,13 @@ static float dot(int n, const float * a, const float * b) {
     return sum;
 }
 
+#if defined(GGML_SIMD) && !defined(__ARM_FEATURE_SVE) && !defined(__riscv_v_intrinsic)
+#    define GGML_TREE_FIXED_VECTORS
+#endif
+
 // A column times k, and times q. On vectors this short, a call of ggml_vec_dot_f32 is mostly its overhead.
 static std::pair<float, float> dots(int n, const float * column, const float * k, const float * q) {
-#if defined(GGML_SIMD) && !defined(__ARM_FEATURE_SVE) && !defined(__riscv_v_intrinsic)
+#ifdef GGML_TREE_FIXED_VECTORS
     if (n % GGML_F32_STEP == 0) {
         GGML_F32_VEC with_k[GGML_F32_ARR] = { GGML_F32_VEC_ZERO };
         GGML_F32_VEC with_q[GGML_F32_ARR] = { GGML_F32_VEC_ZERO };
@@ -67,6 +71,21 @@ size_t ggml_gated_delta_net_tree_work_size(const ggml_tensor * dst) {
 
 // One column of a state, one node further. The tree and the commit share this, and so their bits.
 static void advance(int S, float * column, const float * before, float decay, const float * k, float u) {
+#ifdef GGML_TREE_FIXED_VECTORS
+    if (S % GGML_F32_STEP == 0) {
+        const GGML_F32_VEC decays = GGML_F32_VEC_SET1(decay);
+        const GGML_F32_VEC us     = GGML_F32_VEC_SET1(u);
+
+        for (int i = 0; i < S; i += GGML_F32_STEP) {
+            for (int j = i; j < i + GGML_F32_STEP; j += GGML_F32_EPR) {
+                const GGML_F32_VEC kept = GGML_F32_VEC_MUL(GGML_F32_VEC_LOAD(before + j), decays);
+
+                GGML_F32_VEC_STORE(column + j, GGML_F32_VEC_FMA(kept, GGML_F32_VEC_LOAD(k + j), us));
+            }
+        }
+        return;
+    }
+#endif
     ggml_vec_mad1_f32(S, column, before, decay, 0.0f);
     ggml_vec_mad_f32(S, column, k, u);
 }
@@ -209,17 +228,24 @@ void ggml_compute_forward_gated_delta_net_commit(const ggml_compute_params * par
     };
 
     for (int h = params->ith; h < p.H_v; h += params->nth) {
-        for (int c = 0; c < S; ++c) {
-            float * s = row_of(dst, path.row_dst) + (h * S + c) * S;
+        const int hk = key_head(p, h);
+
+        for (int c0 = 0; c0 < S; c0 += N_COLUMNS) {
+            const int n_columns = std::min(N_COLUMNS, S - c0);
+
+            float * s = row_of(dst, path.row_dst) + (h * S + c0) * S;
             if (path.row_src < 0) {
-                std::fill_n(s, S, 0.0f);
+                std::fill_n(s, n_columns * S, 0.0f);
             } else if (path.row_src != path.row_dst) {
-                std::copy_n(row_of(dst, path.row_src) + (h * S + c) * S, S, s);
+                std::copy_n(row_of(dst, path.row_src) + (h * S + c0) * S, n_columns * S, s);
             }
             for (int i = 0; i < path.n_nodes; ++i) {
                 const float * rec = record(i);
-                advance(S, s, s, rec[p.layout.decay + h], rec + p.layout.k + key_head(p, h) * S,
-                        rec[p.layout.u + h * S + c]);
+
+                for (int c = 0; c < n_columns; ++c) {
+                    advance(S, s + c * S, s + c * S, rec[p.layout.decay + h], rec + p.layout.k + hk * S,
+                            rec[p.layout.u + h * S + c0 + c]);
+                }
             }
         }
     }
