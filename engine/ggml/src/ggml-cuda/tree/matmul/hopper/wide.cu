@@ -12,11 +12,10 @@
 #    include <mutex>
 #    include <tuple>
 
-static constexpr int MMQ_WIDE_NPRODUCERS = 4;  // warps; registers move by whole warpgroups
-static constexpr int MMQ_WIDE_NWARPS     = MMQ_BATCH_TILE_ROWS / 16;
-static constexpr int MMQ_WIDE_NTHREADS   = (MMQ_WIDE_NPRODUCERS + MMQ_WIDE_NWARPS) * WARP_SIZE;
-static constexpr int MMQ_WIDE_NSTAGES    = 5;
-static constexpr int MMQ_WIDE_NSUMS      = 16 * MMQ_WIDE_TILE_COLS / WARP_SIZE;  // per thread, at most
+static constexpr int MMQ_WIDE_NWARPS   = MMQ_BATCH_TILE_ROWS / 16;
+static constexpr int MMQ_WIDE_NTHREADS = (MMQ_BATCH_LOAD_WARPS + MMQ_WIDE_NWARPS) * WARP_SIZE;
+static constexpr int MMQ_WIDE_NSTAGES  = 5;
+static constexpr int MMQ_WIDE_NSUMS    = 16 * MMQ_WIDE_TILE_COLS / WARP_SIZE;  // per thread, at most
 
 template <ggml_type type> struct mmq_wide_shared {
     using unit = mmq_batch_unit<type>;
@@ -53,8 +52,6 @@ struct mmq_wide_f16_args {
 };
 
 #    ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-static_assert(MMQ_WIDE_NPRODUCERS == MMQ_BATCH_LOAD_WARPS, "the producers are those of mmq_batch_load_x");
 
 // Where a producer or a consumer is.
 template <ggml_type type> struct mmq_wide_pipeline {
@@ -321,7 +318,7 @@ MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_f16(const mmq_wide_f16_arg
         mmq_batch_barrier_init(shared.y_full[threadIdx.x], 1);
         mmq_batch_barrier_init(shared.y_empty[threadIdx.x], MMQ_WIDE_CLUSTER_SIZE * MMQ_WIDE_NWARPS);
         if (threadIdx.x < shared.nbuffers) {
-            mmq_batch_barrier_init(shared.x_full[threadIdx.x], MMQ_WIDE_NPRODUCERS * WARP_SIZE);
+            mmq_batch_barrier_init(shared.x_full[threadIdx.x], MMQ_BATCH_LOAD_WARPS * WARP_SIZE);
             mmq_batch_barrier_init(shared.x_empty[threadIdx.x], MMQ_WIDE_NWARPS * WARP_SIZE);
         }
         hopper_barrier_publish();
@@ -337,7 +334,7 @@ MMQ_WIDE_KERNEL static __global__ void mul_mat_q_wide_f16(const mmq_wide_f16_arg
     ggml_cuda_pdl_lc();
 
     // The shuffle shows the compiler that a warp does not diverge here.
-    const int warp = __shfl_sync(0xFFFFFFFF, int(threadIdx.y) - MMQ_WIDE_NPRODUCERS, 0);
+    const int warp = __shfl_sync(0xFFFFFFFF, int(threadIdx.y) - MMQ_BATCH_LOAD_WARPS, 0);
     if (warp >= 0) {
         hopper_registers_up_to<224>();
         mmq_wide_consume<type, tile_cols>(args, warp, { shared });
