@@ -81,6 +81,15 @@ def test_without_the_tree_ops_the_head_stays_only_if_it_adds_little_to_the_cpus_
         ours, plain = plan(free_mib, "27b", device=device), plan(free_mib, "27b", *PLAIN, "-np", "1", device=device)
     assert ours.sources == sources and "lacks the ops" in ours.text, ours.text
     assert 0 < ours.host_mib <= 1.25 * plain.host_mib
+    assert ("draft window" in ours.text) == ("mtp" in sources)
+
+
+def test_lookup_sends_no_further_layer_to_the_cpu():
+    with rpc_server() as (_, address), without_tree_ops(address) as stock:
+        device = ("--rpc", stock, "-dev", "RPC0")
+        for free_mib in range(GB16, GB16 + 250, 50):  # a layer takes about 240
+            ours, plain = (plan(free_mib, "27b", *flags, device=device) for flags in [(), (*PLAIN, "-np", "1")])
+            assert (ours.sources, ours.host_mib) == ("lookup", plain.host_mib), ours.text
 
 
 def test_no_layer_leaves_the_gpu_for_a_guess_unless_it_is_named():

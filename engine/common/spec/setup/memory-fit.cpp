@@ -22,6 +22,9 @@ constexpr double HOST_GROWTH_MAX = 1.25;
 // what a driver takes as it goes, of a margin that nothing else will keep
 constexpr int64_t MARGIN_LEAST = 512 << 20;
 
+// Of what a margin has beyond that. Layers move whole, so without this a few MiB could send one more to the host.
+constexpr double SLACK_LENT = 0.25;
+
 int64_t sum(const std::vector<int64_t> & bytes, size_t n) {
     return std::accumulate(bytes.begin(), bytes.begin() + n, int64_t(0));
 }
@@ -182,6 +185,7 @@ int64_t common_spec_fit(common_spec_plan &         plan,
     const scales memory(flags, caller, rehearsal, model);
 
     int64_t  n_short = 0;
+    int64_t  n_lent  = 0;  // by each device's margin
     uint32_t n_ctx   = memory.context(plan);
 
     if (n_ctx < memory.n_ctx_max && plan.budget_max > BUDGET_USUAL && shrink_trees(plan)) {
@@ -210,6 +214,8 @@ int64_t common_spec_fit(common_spec_plan &         plan,
         // Where layers are on the host anyway, a saved pass is worth far more than one of them. Snapshots displace several.
         const bool is_split = memory.moves_layers && n_plain == 0;
 
+        n_lent = is_split ? SLACK_LENT * memory.n_slack / memory.n_places : 0;
+
         if (n_ctx == 0 && (!is_split || plan.n_snapshots > 0)) {
             int64_t n_allowed = 0;
 
@@ -229,7 +235,11 @@ int64_t common_spec_fit(common_spec_plan &         plan,
     if (const auto usage = rehearsal.measure(plan, flags, std::max(n_ctx, memory.n_ctx_min))) {
         plan.advice  = advise(plan, flags, caller, rehearsal, memory, n_ctx);
         plan.n_bytes = sum(usage->beside, usage->beside.size()) + usage->n_snapshots;
-        plan.n_bytes_beside.assign(usage->beside.begin(), usage->beside.begin() + memory.n_places);
+
+        plan.n_bytes_beside.resize(memory.n_places);
+        for (size_t i = 0; i < memory.n_places; ++i) {
+            plan.n_bytes_beside[i] = std::max<int64_t>(0, usage->beside[i] - n_lent);
+        }
     }
     return n_short;
 }

@@ -39,8 +39,11 @@ static std::string speculation(const common_spec_plan & plan, int32_t window) {
     const std::string names = string_join(plan.sources, " + ");
 
     if (plan.mode == common_spec_mode::TREES) {
-        return string_format("trees, budget %s (at most %d nodes), from %s, draft window %d, %.0f MiB",
-                             common_tree_budget_str(plan.budget).c_str(), plan.budget_max, names.c_str(), window, mib);
+        const std::string draft = plan.drafter ? string_format(", draft window %d", window) : "";
+
+        return string_format("trees, budget %s (at most %d nodes), from %s%s, %.0f MiB",
+                             common_tree_budget_str(plan.budget).c_str(), plan.budget_max, names.c_str(), draft.c_str(),
+                             mib);
     }
     return plan.mode == common_spec_mode::CHAINS ?
                string_format("chains of at most %d tokens, from %s, %.0f MiB", plan.budget_max, names.c_str(), mib) :
