@@ -6,9 +6,18 @@ double common_tree_timer::cost_us() const {
     return *std::min_element(samples.begin(), samples.end());
 }
 
+double common_tree_gate::t_saved(const sample & round) const {
+    return round.n_tokens / round.n_tokens_without * round.t_without * t_plain - (round.t + t_own);
+}
+
 bool common_tree_gate::should_run(double t_plain) {
-    if (n_rounds < N_JUDGED || mean.n_tokens * mean.t_without * t_plain > mean.n_tokens_without * (mean.t + t_own)) {
+    this->t_plain = t_plain;
+
+    if (n_rounds < N_JUDGED || t_saved(mean) > 0.0) {
         n_wait = n_pause = 0;
+        return true;
+    }
+    if (credit > 0.0) {
         return true;
     }
 
@@ -35,6 +44,7 @@ void common_tree_gate::learn(const sample & round, double t_spent_us, double pac
     t_own    = (t_first.cost_us() + mean.n_levels * t_level.cost_us()) / pace_us;
     t_probe  = t_spent_us / pace_us;
     n_rested = 0;
+    credit   = std::clamp(credit + t_saved(round) / t_plain, 0.0, CREDIT_MAX);
 }
 
 void common_tree_gate::notice(double n_tokens) {
@@ -47,6 +57,6 @@ void common_tree_gate::notice(double n_tokens) {
 }
 
 void common_tree_gate::restart() {
-    // early probes cost about 3% of the time at most, however short the requests
-    n_wait = std::min<double>(n_wait, std::max<double>(N_SOON, 30.0 * t_probe - n_rested));
+    // early probes cost about 2% of the time at most, however short the requests
+    n_wait = std::min<double>(n_wait, std::max<double>(N_SOON, 50.0 * t_probe - n_rested));
 }

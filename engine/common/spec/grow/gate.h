@@ -61,12 +61,21 @@ class common_tree_gate {
     static constexpr int32_t N_SOON   = 4;
     static constexpr int64_t N_JUDGED = 3;  // rounds before a verdict
 
+    // The plain passes that a source may lose before it pauses. One that needs a hit in eight rounds to pay can miss a
+    // dozen times by chance, and probes would take hundreds of rounds to clear it.
+    static constexpr double CREDIT_MAX = 2.0;
+
+    // against the time that the others would have taken for as many tokens
+    double t_saved(const sample & round) const;
+
     sample  mean     = {};  // moving averages
     double  n_recent = 0.0;
     int64_t n_rounds = 0;
 
+    double t_plain = 1.0;
     double t_own   = 0.0;  // of a usual round
     double t_probe = 0.0;
+    double credit  = CREDIT_MAX;
 
     int32_t n_wait   = 0;  // rounds until the next probe
     int32_t n_pause  = 0;  // length of the current pause
