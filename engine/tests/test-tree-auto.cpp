@@ -45,6 +45,16 @@ static void test_auto(testing & t) {
         t.assert_true("a machine that has become slow", is_near(200.0, costs.plain_us(1)));
     });
 
+    t.test("hope fades as sizes become known", [&](testing & t) {
+        common_tree_costs costs(false);
+
+        for (const int32_t n : { 1, 2, 3, 4, 6, 8, 12, 16 }) {
+            measure(costs, n, 60.0 + 40.0 * n);
+        }
+        t.assert_true("nine tenths of the line's rise", is_near(700.0 + 0.9 * 320.0, costs.estimate(1, 24)));
+        t.assert_true("a node's share", 0.36 < costs.node_share(1) && costs.node_share(1) < 0.4);
+    });
+
     t.test("a size that looks dear is tried again, ever more rarely", [&](testing & t) {
         common_tree_costs costs(true);
 
@@ -92,6 +102,23 @@ static void test_auto(testing & t) {
 
         t.assert_true("a useless source is probed rarely", count_turns(gate, 1.0, 1.0) < 30);
         t.assert_true("a useful one runs", count_turns(gate, 4.0, 1.0) > 940);
+    });
+
+    t.test("a cheap source outlasts a run of bad luck, and then pauses", [](testing & t) {
+        const auto count_misses = [](double t_own_us) {
+            common_tree_gate gate;
+
+            int n = 0;
+            for (; gate.should_run(1.0); ++n) {
+                gate.t_first.learn(t_own_us);
+                gate.learn({ 1.0, 1.0, 1.0, 1.0, 0.0 }, t_own_us, 100.0);
+            }
+            return n;
+        };
+
+        // the timer knows the cost from the third round on
+        t.assert_equal("an eighth of a pass", 2 + 16, count_misses(12.5));
+        t.assert_equal("four passes", 2 + 1, count_misses(400.0));
     });
 
     t.test("a second try of the plain pass does not stop a useful source", [](testing & t) {

@@ -45,6 +45,19 @@ static void test_lookup(testing & t) {
         t.assert_true(tree.child(tree.child(0, 7), 8) > 0);
     });
 
+    t.test("follows no path that is too unlikely to pay", [&](testing & t) {
+        const path history = { 1, 2, 3, 4, 5, 0, 1, 2, 3, 4, 6, 9, 1, 2, 3, 7, 8, 1, 2 };
+
+        common_tree_limits limits = { 15 };
+
+        limits.prob_least = 0.2;
+
+        const auto few = make()->propose({ { 0, 0, 3, history.data(), (int32_t) history.size(), limits } })[0];
+
+        t.assert_true(few.rows.size() < propose(*make(), history, 3, 15).rows.size());
+        t.assert_true(few.rows[0].find(4)->next > 0 && few.rows[0].find(7)->next == common_tree_lattice::NONE);
+    });
+
     t.test("after an edit it goes on where it was", [&](testing & t) {
         // 7 is followed by 50 in the copied text, and by 60 twice since
         path history(40);

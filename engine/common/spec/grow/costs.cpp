@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-static constexpr double  HOPE         = 0.6;
 static constexpr int64_t LIFETIME_MAX = 4096;
 
 common_tree_costs common_tree_costs::nominal(bool is_wide) {
@@ -83,13 +82,14 @@ const common_tree_costs::entry * common_tree_costs::find(int32_t n_seqs, int32_t
     return by_size != entries.end() && by_size->second.count(n_nodes) ? &by_size->second.at(n_nodes) : nullptr;
 }
 
-double common_tree_costs::guess(int32_t n_seqs, int32_t n_nodes, double hope) const {
+double common_tree_costs::guess(int32_t n_seqs, int32_t n_nodes, bool is_hopeful) const {
     struct point {
         double n      = 0.0;
         double factor = 0.0;
     };
 
-    point first, below, above, last;
+    point   first, below, above, last;
+    int32_t n_points = 0;
 
     if (const auto by_size = entries.find(n_seqs); by_size != entries.end()) {
         for (const auto & [n, e] : by_size->second) {
@@ -98,6 +98,7 @@ double common_tree_costs::guess(int32_t n_seqs, int32_t n_nodes, double hope) co
                 first = first.n > 0 ? first : last;
                 below = n < n_nodes ? last : below;
                 above = n > n_nodes && above.n == 0 ? last : above;
+                n_points++;
             }
         }
     }
@@ -116,6 +117,9 @@ double common_tree_costs::guess(int32_t n_seqs, int32_t n_nodes, double hope) co
     const double slope =
         first.n < last.n ? std::max(0.0, slope_of(first, last)) : (prior(2) - 1.0) * last.factor / prior(last.n);
 
+    // the more sizes the line rests on, the less it can be wrong
+    const double hope = is_hopeful ? 1.0 - 0.8 / std::max(2, n_points) : 1.0;
+
     // no pass is cheaper by the node than a larger one
     return below.n > 0 ? below.factor + hope * slope * (n_nodes - below.n) :
                          std::max(above.factor - slope * (above.n - n_nodes), above.factor * n_nodes / above.n) *
@@ -129,7 +133,7 @@ double common_tree_costs::estimate(int32_t n_seqs, int32_t n_nodes) const {
         return pace_us() * e->factor.median();
     }
 
-    double factor = guess(n_seqs, n_nodes, HOPE);
+    double factor = guess(n_seqs, n_nodes, /*is_hopeful =*/true);
     if (e && e->has_factor()) {
         factor = std::min(factor, e->factor.median());
     }
@@ -142,7 +146,19 @@ double common_tree_costs::estimate(int32_t n_seqs, int32_t n_nodes) const {
 double common_tree_costs::plain_us(int32_t n_seqs) const {
     const entry * e = find(n_seqs, n_seqs);
 
-    return pace_us() * (e && e->has_factor() ? e->factor.median() : guess(n_seqs, n_seqs, 1.0));
+    return pace_us() * (e && e->has_factor() ? e->factor.median() : guess(n_seqs, n_seqs, /*is_hopeful =*/false));
+}
+
+double common_tree_costs::node_share(int32_t n_seqs) const {
+    const double t_plain_us = estimate(n_seqs, n_seqs);
+
+    double least = 1.0;
+    for (const int32_t n : sizes()) {
+        if (n > n_seqs) {
+            least = std::min(least, (estimate(n_seqs, n) / t_plain_us - 1.0) / (n - n_seqs));
+        }
+    }
+    return std::max(0.0, least);
 }
 
 bool common_tree_costs::is_known(int32_t n_seqs, int32_t n_nodes) const {

@@ -33,6 +33,9 @@ class common_tree_costs {
     // the best guess at a pass with no drafted node
     double plain_us(int32_t n_seqs) const;
 
+    // what a node adds to that, as a share of it, in the size where nodes are cheapest
+    double node_share(int32_t n_seqs) const;
+
     bool is_known(int32_t n_seqs, int32_t n_nodes) const;
 
     // whether another size is known, and plain passes have never been
@@ -76,8 +79,8 @@ class common_tree_costs {
 
     const entry * find(int32_t n_seqs, int32_t n_nodes) const;
 
-    // From the other sizes. With `hope` under 1, larger ones cost less than their line says, and smaller ones too.
-    double guess(int32_t n_seqs, int32_t n_nodes, double hope) const;
+    // From the other sizes. With hope, larger ones cost less than their line says, and smaller ones too.
+    double guess(int32_t n_seqs, int32_t n_nodes, bool is_hopeful) const;
 
     bool is_wide;
     bool is_nominal = false;

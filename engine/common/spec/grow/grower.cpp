@@ -88,6 +88,9 @@ void common_tree_grower::draft(std::vector<common_tree_walk> & walks, size_t n_s
         w.lattices.assign(panel.size(), {});
         if (w.is_auto) {
             w.limits.n_nodes = std::min(w.limits.n_nodes, size_max - 1);
+
+            // half of what would just pay, since another source may agree
+            w.limits.prob_least = 0.5 * costs.node_share(n_seqs);
         }
         if (wants_guesses(w)) {
             wanting.push_back(&w);

@@ -69,4 +69,6 @@ struct common_tree_limits {
     int32_t n_depth = INT32_MAX;
     int32_t n_width = INT32_MAX;  // children of a node; 1 gives a chain
     int32_t n_stem  = 0;          // the first nodes form a chain, so that the smallest trees are chains
+
+    double prob_least = 0.0;  // a source need not follow a path that is less likely
 };

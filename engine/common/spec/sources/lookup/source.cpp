@@ -256,7 +256,8 @@ class source_lookup : public common_tree_source {
                 rest -= candidates.back().prob;
 
                 if (const double prob = prob_path * candidates.back().prob;
-                    prob >= PROB_USEFUL && at.depth + 1 < std::min(limits.n_nodes, limits.n_depth)) {
+                    prob >= std::max(PROB_USEFUL, limits.prob_least) &&
+                    at.depth + 1 < std::min(limits.n_nodes, limits.n_depth)) {
                     buds.push({ prob, (int32_t) contexts.size(), (int32_t) own.size() - 1 });
                 }
             }
