@@ -23,11 +23,26 @@ write_models tiny tiny-moe || exit
 types='type(_a)?=(q[48]_0|q[3456]_K|iq3_s|iq4_nl|iq4_xs|b?f16|f32),'
 start TOP_LOGITS ops "$bin/test-backend-ops" -o TOP_LOGITS
 start GATED_DELTA_NET_TREE ops "$bin/test-backend-ops" -o GATED_DELTA_NET_TREE
+start "prompts' attention" ops "$bin/test-backend-ops" -o FLASH_ATTN_RING -p as_prompt=1
 
 # what a device without our shaders runs
 composed() {
     ! GGML_VK_STOCK_KERNELS=1 ops "$bin/test-backend-ops" -o TOP_LOGITS &&
         GGML_VK_STOCK_KERNELS=1 "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1_unified1'
+}
+
+context() {
+    "$bin/llama-server" --print-plan 23500 -m "$logs/hollow.gguf" --spec-type none | grep -Po 'plan: context \K\d+'
+}
+
+# our shaders take little of the context that upstream's kernels leave
+memory() {
+    local ours stock
+    python3 -c 'import pathlib, sys; from llama_cpp.dflash.bench.shapes import write_hollow
+write_hollow("27b", pathlib.Path(sys.argv[1]))' "$logs/hollow.gguf" &&
+        ours=$(context) && stock=$(GGML_VK_STOCK_KERNELS=1 context) || return
+    echo "a context of $ours against $stock"
+    ((100 * ours >= 92 * stock))
 }
 
 # products OPS PATTERN. Cooperative matrices give the same bits, so only the log shows that they ran: on whole rows,
@@ -51,6 +66,7 @@ start products ops "$bin/test-backend-ops" -o MMQ_BATCH -p "${types}m=(121|129|1
 start "bits of products" products MMQ_BATCH_EXACT "${types}m=[0-9]{1,4},k=[0-9]*[02468],int8=0"
 start "tree-decode" "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1.*|sequences_fa1.*|rules|shortlist'
 start composed composed
+start memory memory
 for model in tiny tiny-moe; do
     for cache in f16 q8_0 q4_0; do
         start "bits $model $cache" "$bin/test-tree-decode" "$logs/$model.gguf" 0 "bits_(shapes|sequences|turns)_${cache}_.*"

@@ -16,6 +16,7 @@ struct test_flash_attn_ring : public test_case {
     const ggml_type type_K;
     const ggml_type type_V;
     const bool      by_rows;  // the sequences share one cache, and each lists its cells
+    const bool      as_prompt;
 
     static constexpr int64_t HOLE_BEGIN = 64;
     static constexpr int64_t HOLE_END   = 128;
@@ -24,7 +25,7 @@ struct test_flash_attn_ring : public test_case {
     ggml_tensor * v;
 
     std::string vars() override {
-        return VARS_TO_STR9(D, n_head_kv, group, n_kv, n_nodes, n_seqs, type_K, type_V, by_rows);
+        return VARS_TO_STR10(D, n_head_kv, group, n_kv, n_nodes, n_seqs, type_K, type_V, by_rows, as_prompt);
     }
 
     std::string op_desc(ggml_tensor *) override { return "FLASH_ATTN_RING"; }
@@ -41,7 +42,8 @@ struct test_flash_attn_ring : public test_case {
                          int64_t   n_seqs,
                          ggml_type type_K,
                          ggml_type type_V,
-                         bool      by_rows = false) :
+                         bool      by_rows   = false,
+                         bool      as_prompt = false) :
         D(D),
         n_head_kv(n_head_kv),
         group(group),
@@ -50,7 +52,8 @@ struct test_flash_attn_ring : public test_case {
         n_seqs(n_seqs),
         type_K(type_K),
         type_V(type_V),
-        by_rows(by_rows) {}
+        by_rows(by_rows),
+        as_prompt(as_prompt) {}
 
     ggml_tensor * build_graph(ggml_context * ctx) override {
         // heads are inside tokens, as in a cache
@@ -67,7 +70,12 @@ struct test_flash_attn_ring : public test_case {
 
         if (by_rows) {
             ggml_tensor * rows = ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_I32, n_kv, n_seqs), "rows");
-            return ggml_flash_attn_ext_rows(ctx, q, k, v, mask, rows, scale, 0.0f, 0.0f);
+            ggml_tensor * out  = ggml_flash_attn_ext_rows(ctx, q, k, v, mask, rows, scale, 0.0f, 0.0f);
+
+            if (as_prompt) {
+                ggml_set_prompt_bits(out);
+            }
+            return out;
         }
         return ggml_flash_attn_ext(ctx, q, k, v, mask, scale, 0.0f, 0.0f);
     }
@@ -166,6 +174,7 @@ static void add_fattn_ring_test_cases(std::vector<std::unique_ptr<test_case>> & 
     for (const ggml_type type : { F16, Q4 }) {
         cases.emplace_back(new test_flash_attn_ring(256, 2, 6, 768, 131, 1, type, type));
         cases.emplace_back(new test_flash_attn_ring(256, 1, 4, 1024, 200, 2, type, type, true));
+        cases.emplace_back(new test_flash_attn_ring(128, 2, 2, 128, 9, 3, type, type, true, true));
     }
     cases.emplace_back(new test_flash_attn_ring(128, 40, 5, 256, 110, 2, Q8, Q8));  // several launches
     cases.emplace_back(new test_flash_attn_ring(256, 2, 6, 16384, 24, 1, Q4, Q4));

@@ -1,7 +1,5 @@
 #include "launch.h"
 
-#include <utility>
-
 static constexpr uint32_t STRANDS = 32;  // as in attn.glsl
 
 bool vk_tree_supports_attn(const ggml_tensor * op) {
@@ -77,16 +75,17 @@ void vk_tree_attn(vk_tree_launcher & launcher, const ggml_tensor * dst) {
 }
 
 // A prompt's bits must not follow where its keys lie. Upstream's kernel takes no list, so it gets a copy in that order,
-// which lies after the result. That is too dear for a graph that does not ask for it.
+// which lies after the result. That is too dear for a graph that does not ask for it. The sequences take turns in one
+// copy's room, since a graph is reserved for every slot at the whole context's length.
 
-static constexpr size_t COPY_ALIGNMENT = 256;
+static constexpr size_t ALIGNMENT = 256;  // the most that a device may ask of a buffer's offset
 
 static size_t cell_size(const ggml_tensor * cache) {
     return cache->ne[2] * ggml_row_size(cache->type, cache->ne[0]);
 }
 
-static size_t copy_size(const ggml_tensor * cache, const ggml_tensor * cells) {
-    return GGML_PAD(cell_size(cache) * ggml_nelements(cells), COPY_ALIGNMENT);
+static size_t copy_size(const ggml_tensor * cache, const ggml_tensor * lists) {
+    return GGML_PAD(cell_size(cache) * lists->ne[0], ALIGNMENT);
 }
 
 bool vk_tree_supports_listed_attn(const ggml_tensor * op) {
@@ -94,52 +93,78 @@ bool vk_tree_supports_listed_attn(const ggml_tensor * op) {
         return cache->ne[3] == 1 && (cache->ne[2] == 1 || cache->nb[2] == ggml_row_size(cache->type, cache->ne[0])) &&
                cell_size(cache) % 4 == 0 && cache->nb[1] % 4 == 0 && cache->view_offs % 4 == 0;
     };
+    const auto is_divisible = [](const ggml_tensor * t) {
+        return t->ne[3] == 1 || t->nb[3] % ALIGNMENT == 0;
+    };
 
     return (ggml_wants_prompt_bits(op) || ggml_mul_mat_wants_same_bits(op)) && is_copyable(op->src[1]) &&
-           is_copyable(op->src[2]);
+           is_copyable(op->src[2]) && is_divisible(op) && is_divisible(op->src[0]) && op->src[3] &&
+           is_divisible(op->src[3]);
 }
 
 size_t vk_tree_listed_attn_size(const ggml_tensor * op) {
-    return COPY_ALIGNMENT + copy_size(op->src[1], op->src[5]) + copy_size(op->src[2], op->src[5]);
+    return ALIGNMENT + copy_size(op->src[1], op->src[5]) + copy_size(op->src[2], op->src[5]);
+}
+
+// the same shape, at another place
+static ggml_tensor moved(ggml_tensor t, ggml_backend_buffer_t buffer, char * data) {
+    t.buffer    = buffer;
+    t.data      = data;
+    t.view_src  = nullptr;
+    t.view_offs = 0;
+    return t;
+}
+
+static ggml_tensor part_of(const ggml_tensor * t, int64_t sequence) {
+    ggml_tensor part = moved(*t, t->buffer, (char *) t->data + sequence % t->ne[3] * t->nb[3]);
+
+    part.ne[3] = 1;
+    return part;
+}
+
+// copies the sequence's cells of a cache to `data`, in dst's buffer
+static ggml_tensor gather(vk_tree_launcher &  launcher,
+                          const ggml_tensor * dst,
+                          const ggml_tensor * cache,
+                          int64_t             sequence,
+                          char *              data) {
+    const ggml_tensor * lists = dst->src[5];
+
+    ggml_tensor copy = moved(*cache, dst->buffer, data);
+
+    copy.ne[1] = lists->ne[0];
+    copy.nb[1] = cell_size(cache);
+    copy.nb[2] = ggml_row_size(cache->type, cache->ne[0]);
+    copy.nb[3] = copy.ne[1] * copy.nb[1];
+
+    const vk_tree_operand from = launcher.operand(cache), cells = launcher.operand(lists);
+
+    const struct {
+        uint32_t cache_first, cells_first, n_words, stride, n_rows;
+    } pushed = { from.first_word(), cells.first_word() + vk_tree_words(sequence * lists->nb[1]),
+                 vk_tree_words(copy.nb[1]), vk_tree_words(cache->nb[1]), (uint32_t) lists->ne[0] };
+
+    launcher.launch(vk_tree_shader::GATHER, {}, { from.buffer, cells.buffer, launcher.operand(&copy).buffer }, pushed,
+                    { std::min(pushed.n_rows, 8192u), 1, 1 });
+    return copy;
 }
 
 void vk_tree_listed_attn(vk_tree_launcher & launcher, ggml_tensor * dst) {
-    const ggml_tensor *   list  = dst->src[5];
-    const vk_tree_operand cells = launcher.operand(list);
+    char * const room = (char *) GGML_PAD((uintptr_t) dst->data + ggml_nbytes(dst), ALIGNMENT);
 
     // nothing tracks the bytes after a result
     launcher.sync();
 
-    ggml_tensor copies[2];
+    for (int64_t s = 0; s < dst->ne[3]; ++s) {
+        const ggml_tensor k = gather(launcher, dst, dst->src[1], s, room);
+        const ggml_tensor v = gather(launcher, dst, dst->src[2], s, room + copy_size(dst->src[1], dst->src[5]));
 
-    char * next = (char *) GGML_PAD((uintptr_t) dst->data + ggml_nbytes(dst), COPY_ALIGNMENT);
-    for (int i = 0; i < 2; ++i) {
-        const ggml_tensor * cache = dst->src[1 + i];
-        ggml_tensor &       copy  = copies[i];
+        const ggml_tensor q = part_of(dst->src[0], s), mask = part_of(dst->src[3], s);
 
-        copy           = *cache;
-        copy.buffer    = dst->buffer;
-        copy.data      = std::exchange(next, next + copy_size(cache, list));
-        copy.view_src  = nullptr;
-        copy.view_offs = 0;
-        copy.ne[1]     = list->ne[0];
-        copy.ne[3]     = list->ne[1];
-        copy.nb[1]     = cell_size(cache);
-        copy.nb[2]     = ggml_row_size(cache->type, cache->ne[0]);
-        copy.nb[3]     = copy.ne[1] * copy.nb[1];
+        ggml_tensor out = part_of(dst, s);
 
-        const vk_tree_operand from = launcher.operand(cache);
-
-        const struct {
-            uint32_t cache_first, cells_first, n_words, stride, n_rows;
-        } pushed = { from.first_word(), cells.first_word(), vk_tree_words(copy.nb[1]), vk_tree_words(cache->nb[1]),
-                     (uint32_t) ggml_nelements(list) };
-
-        launcher.launch(vk_tree_shader::GATHER, {}, { from.buffer, cells.buffer, launcher.operand(&copy).buffer },
-                        pushed, { std::min(pushed.n_rows, 8192u), 1, 1 });
+        launcher.sync();
+        ggml_vk_flash_attn(launcher.ctx, launcher.subctx, &q, &k, &v, &mask, dst->src[4], &out);
+        launcher.sync();
     }
-    launcher.sync();
-    ggml_vk_flash_attn(launcher.ctx, launcher.subctx, dst->src[0], &copies[0], &copies[1], dst->src[3], dst->src[4],
-                       dst);
-    launcher.sync();
 }
