@@ -31,19 +31,21 @@ composed() {
         GGML_VK_STOCK_KERNELS=1 "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1_unified1'
 }
 
-context() {
-    "$bin/llama-server" --print-plan 23500 -m "$logs/hollow.gguf" --spec-type none | grep -Po 'plan: context \K\d+'
+compute_mib() {
+    "$bin/llama-server" --print-plan auto -m "$logs/hollow.gguf" -c 49152 --spec-type none -v 2>&1 |
+        grep -Po 'Vulkan0 .*\+ +\K\d+(?=\) \+)' | tail -1 | grep .
 }
 
-# our shaders take little of the context that upstream's kernels leave
+# Prompts read a copy of one layer's cache, 192 MiB of the 27B's here, however many slots there are.
 memory() {
     local ours stock
     python3 -c 'import pathlib, sys; from llama_cpp.dflash.bench.shapes import write_hollow
 write_hollow("27b", pathlib.Path(sys.argv[1]))' "$logs/hollow.gguf" &&
-        ours=$(context) && stock=$(GGML_VK_STOCK_KERNELS=1 context) || return
-    echo "a context of $ours against $stock"
-    ((100 * ours >= 92 * stock))
+        ours=$(compute_mib) && stock=$(GGML_VK_STOCK_KERNELS=1 compute_mib) || return
+    echo "$ours MiB of compute buffers against $stock"
+    ((stock < ours && ours <= stock + 192))
 }
+start memory memory
 
 # products OPS PATTERN. Cooperative matrices give the same bits, so only the log shows that they ran: on whole rows,
 # and in parts.
@@ -66,7 +68,6 @@ start products ops "$bin/test-backend-ops" -o MMQ_BATCH -p "${types}m=(121|129|1
 start "bits of products" products MMQ_BATCH_EXACT "${types}m=[0-9]{1,4},k=[0-9]*[02468],int8=0"
 start "tree-decode" "$bin/test-tree-decode" "$logs/target.gguf" 1e-2 'shapes_fa1.*|sequences_fa1.*|rules|shortlist'
 start composed composed
-start memory memory
 for model in tiny tiny-moe; do
     for cache in f16 q8_0 q4_0; do
         start "bits $model $cache" "$bin/test-tree-decode" "$logs/$model.gguf" 0 "bits_(shapes|sequences|turns)_${cache}_.*"
