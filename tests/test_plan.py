@@ -84,12 +84,14 @@ def test_without_the_tree_ops_the_head_stays_only_if_it_adds_little_to_the_cpus_
     assert ("draft window" in ours.text) == ("mtp" in sources)
 
 
-def test_lookup_sends_no_further_layer_to_the_cpu():
+def test_lookup_sends_no_further_layer_to_the_cpu_unless_the_margin_is_named():
+    def host_mib(*flags):
+        return [plan(GB16 + more, "27b", *flags, device=device).host_mib for more in range(0, 250, 50)]
+
+    # A layer takes about 240 MiB and lookup 58, so it tips one of these cards.
     with rpc_server() as (_, address), without_tree_ops(address) as stock:
         device = ("--rpc", stock, "-dev", "RPC0")
-        for free_mib in range(GB16, GB16 + 250, 50):  # a layer takes about 240
-            ours, plain = (plan(free_mib, "27b", *flags, device=device) for flags in [(), (*PLAIN, "-np", "1")])
-            assert (ours.sources, ours.host_mib) == ("lookup", plain.host_mib), ours.text
+        assert host_mib() == host_mib(*PLAIN, "-np", "1") != host_mib("--fit-target", "1024")
 
 
 def test_no_layer_leaves_the_gpu_for_a_guess_unless_it_is_named():

@@ -22,8 +22,8 @@ constexpr double HOST_GROWTH_MAX = 1.25;
 // what a driver takes as it goes, of a margin that nothing else will keep
 constexpr int64_t MARGIN_LEAST = 512 << 20;
 
-// Of what a margin has beyond that. Layers move whole, so without this a few MiB could send one more to the host.
-constexpr double SLACK_LENT = 0.25;
+// Of a margin that no flag has named. Layers move whole, so without this a few MiB could send one more to the host.
+constexpr int64_t MARGIN_LENT = 128 << 20;
 
 int64_t sum(const std::vector<int64_t> & bytes, size_t n) {
     return std::accumulate(bytes.begin(), bytes.begin() + n, int64_t(0));
@@ -214,7 +214,7 @@ int64_t common_spec_fit(common_spec_plan &         plan,
         // Where layers are on the host anyway, a saved pass is worth far more than one of them. Snapshots displace several.
         const bool is_split = memory.moves_layers && n_plain == 0;
 
-        n_lent = is_split ? SLACK_LENT * memory.n_slack / memory.n_places : 0;
+        n_lent = is_split && !flags.fit_params_target_is_set ? MARGIN_LENT : 0;
 
         if (n_ctx == 0 && (!is_split || plan.n_snapshots > 0)) {
             int64_t n_allowed = 0;
