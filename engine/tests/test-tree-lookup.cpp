@@ -50,7 +50,7 @@ static void test_lookup(testing & t) {
 
         common_tree_limits limits = { 15 };
 
-        limits.prob_least = 0.2;
+        limits.prob_least = 0.3;
 
         const auto few = make()->propose({ { 0, 0, 3, history.data(), (int32_t) history.size(), limits } })[0];
 
