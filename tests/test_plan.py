@@ -86,12 +86,10 @@ def test_without_the_tree_ops_the_head_stays_only_if_it_adds_little_to_the_cpus_
 
 def test_lookup_sends_no_further_layer_to_the_cpu_unless_the_margin_is_named():
     def host_mib(*flags):
-        return [plan(GB16 + more, "27b", *flags, device=device).host_mib for more in range(0, 250, 50)]
+        return plan(GB16 + 50, "27b", *flags, device=("--rpc", stock, "-dev", "RPC0")).host_mib  # a layer just fits
 
-    # A layer takes about 240 MiB and lookup 58, so it tips one of these cards.
     with rpc_server() as (_, address), without_tree_ops(address) as stock:
-        device = ("--rpc", stock, "-dev", "RPC0")
-        assert host_mib() == host_mib(*PLAIN, "-np", "1") != host_mib("--fit-target", "1024")
+        assert host_mib() == host_mib(*PLAIN, "-np", "1") < host_mib("--fit-target", "1024")
 
 
 def test_no_layer_leaves_the_gpu_for_a_guess_unless_it_is_named():
