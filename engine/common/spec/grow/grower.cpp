@@ -80,6 +80,9 @@ void common_tree_grower::draft(std::vector<common_tree_walk> & walks, size_t n_s
 
     const int32_t size_max = costs.size_max(n_seqs, terrain.ragged ? 1 : n_seqs);
 
+    // half of what would just pay, since another source may agree
+    const double prob_least = 0.5 * costs.node_share(n_seqs);
+
     std::vector<common_tree_walk *> wanting;
     std::vector<common_tree_anchor> anchors;
     for (common_tree_walk & w : walks) {
@@ -87,10 +90,8 @@ void common_tree_grower::draft(std::vector<common_tree_walk> & walks, size_t n_s
 
         w.lattices.assign(panel.size(), {});
         if (w.is_auto) {
-            w.limits.n_nodes = std::min(w.limits.n_nodes, size_max - 1);
-
-            // half of what would just pay, since another source may agree
-            w.limits.prob_least = 0.5 * costs.node_share(n_seqs);
+            w.limits.n_nodes    = std::min(w.limits.n_nodes, size_max - 1);
+            w.limits.prob_least = prob_least;
         }
         if (wants_guesses(w)) {
             wanting.push_back(&w);
