@@ -12,6 +12,8 @@
 #    include <mutex>
 #    include <tuple>
 
+static_assert(MMQ_BATCH_LOAD_WARPS % 4 == 0, "the producers give up registers, which move by whole warpgroups");
+
 static constexpr int MMQ_WIDE_NWARPS   = MMQ_BATCH_TILE_ROWS / 16;
 static constexpr int MMQ_WIDE_NTHREADS = (MMQ_BATCH_LOAD_WARPS + MMQ_WIDE_NWARPS) * WARP_SIZE;
 static constexpr int MMQ_WIDE_NSTAGES  = 5;
