@@ -45,7 +45,7 @@ class DraftStats:
 
     @classmethod
     def from_counters(cls, counters: Counters) -> DraftStats:
-        # Callers take a snapshot with every token, and `np.trim_zeros` costs as much as a small model's layer.
+        # The demo takes a snapshot with every token, and `np.trim_zeros` costs as much as a small model's layer.
         values = counters[: max([HISTOGRAM - 1, *counters.nonzero()[0].tolist()]) + 1].tolist()
         return cls(
             rounds=values[ROUNDS],
